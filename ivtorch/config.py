@@ -1,0 +1,237 @@
+"""Every setting of a model and of its training. The defaults are the `multistream` model."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from ivtorch.errors import require
+
+MFCC, PATCHES = "ivtorch.features.MFCC", "ivtorch.features.Patches"
+
+
+def _require_positive(config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or value > 0, f"{name} must be positive, not {value}")
+
+
+@dataclass
+class StreamConfig:
+    """One kind of features with its own UBM and matrix. The defaults are Huang's.
+
+    Args:
+        features: Class path of the feature module.
+        feature_args: For its constructor, beside `sample_rate`.
+        components: Gaussians in the UBM.
+        rank: Length of the i-vector.
+        order: 1 models how a clip shifts the UBM's means; 2, its variances as well.
+        damping: Each component's statistics are divided by (count + 1) to this power.
+        update_variances: Whether EM fits the matrix's residual variances; needs order 1.
+    """
+
+    features: str = MFCC
+    feature_args: dict[str, Any] = field(default_factory=dict)
+    components: int = 128
+    rank: int = 64
+    order: Literal[1, 2] = 1
+    damping: float = 0.0
+    update_variances: bool = False
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "components", "rank")
+        require(0 <= self.damping <= 1, "damping must lie between 0 and 1")
+        require(self.order == 1 or not self.update_variances, "update_variances needs order 1")
+
+
+def _default_streams() -> list[StreamConfig]:
+    """Four spectrograms, from 4 ms frames to 64 ms, most seen with and without their mean."""
+    very_short = {"frame": 0.004, "hop": 0.002, "bands": 8}
+    short = {"frame": 0.008, "hop": 0.004, "bands": 16}
+    usual = {"frame": 0.025, "hop": 0.01, "bands": 32}
+    long = {"frame": 0.064, "hop": 0.02, "bands": 128}
+    relative = {"subtract_mean": True}
+
+    def patch(*shape: float) -> dict[str, float]:
+        names = ("height", "band_step", "duration", "time_step", "band_terms", "time_terms")
+        return dict(zip(names, shape, strict=True))
+
+    tonal, modulation = patch(16, 8, 0.08, 0.08, 11, 2), patch(4, 4, 0.16, 0.04, 2, 9)
+    streams: list[tuple[str, dict[str, Any]]] = [
+        (MFCC, usual | {"cepstra": 13}),
+        (MFCC, short | {"cepstra": 8}),
+        (MFCC, very_short | {"cepstra": 4}),
+        (PATCHES, long | tonal),
+        (PATCHES, usual | modulation),
+        (MFCC, short | {"cepstra": 8} | relative),
+        (PATCHES, very_short | patch(2, 2, 0.032, 0.016, 2, 8) | relative),
+        (PATCHES, long | tonal | relative),
+        (PATCHES, usual | patch(16, 8, 0.06, 0.03, 8, 3) | relative),
+        (PATCHES, usual | patch(4, 4, 0.64, 0.08, 2, 10) | relative),
+    ]
+    return [StreamConfig(*stream, components=64, order=2, damping=0.5) for stream in streams]
+
+
+@dataclass
+class ModelConfig:
+    """What a detector is made of.
+
+    Args:
+        sample_rate: Audio is converted to this rate, in hertz.
+        streams: Their vectors are joined.
+        occupancy: Whether each i-vector is followed by its components' log shares of the frames.
+        window: Seconds in a window; null scores whole clips only, and finds no onsets.
+        window_hop: Seconds from one window to the next.
+        contrast: This much of a clip's mean window is subtracted from each of its windows.
+        pooling: How the windows' scores make the clip's.
+        backend: Class path of the back-end.
+        backend_args: For its constructor, beside `in_features` and `num_classes`.
+        task: `auto` is single-label when every training clip has exactly one label.
+        eta: If set, classes of a multi-label task compete, with this sharpness.
+    """
+
+    sample_rate: int = 16000
+    streams: list[StreamConfig] = field(default_factory=_default_streams)
+    occupancy: bool = True
+    window: float | None = 1.0
+    window_hop: float = 0.5
+    contrast: float = 0.5
+    pooling: Literal["logsumexp", "attention", "mean"] = "logsumexp"
+    backend: str = "ivtorch.backends.Linear"
+    backend_args: dict[str, Any] = field(default_factory=dict)
+    task: Literal["auto", "multi-label", "single-label"] = "auto"
+    eta: float | None = None
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "window", "window_hop", "eta")
+        require(4000 <= self.sample_rate <= 384_000, "sample_rate must be 4,000 to 384,000 Hz")
+        require(self.streams, "a model needs at least one stream")
+        hops = (self.window or self.window_hop) / self.window_hop
+        require(abs(hops - round(hops)) < 1e-6, "window must be a whole number of window_hops")
+
+
+@dataclass
+class EMConfig:
+    """How the UBMs and matrices are fitted.
+
+    Args:
+        ubm_iterations: For each UBM.
+        matrix_iterations: For each matrix.
+        ubm_frames: A UBM sees about this many frames, drawn evenly from the clips; null for all.
+        clips: EM sees at most this many clips; null for all.
+        windows_per_clip: A matrix sees each clip whole, and this many of its windows.
+    """
+
+    ubm_iterations: int = 8
+    matrix_iterations: int = 4
+    ubm_frames: int | None = 100_000
+    clips: int | None = 1000
+    windows_per_clip: int = 2
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "ubm_iterations", "matrix_iterations", "ubm_frames", "clips")
+
+
+@dataclass
+class AugmentationConfig:
+    """How each clip is varied for tuning.
+
+    Args:
+        shift: Whether the clip is rotated in time.
+        speed: Speed and pitch change together, by up to this share.
+        gain_db: Spread of a smooth random gain over frequency, and of a summed clip's gain.
+        sums: The chance that a second clip is added, and its labels with it.
+    """
+
+    shift: bool = True
+    speed: float = 0.12
+    gain_db: float = 3.0
+    sums: float = 0.5
+
+    def __post_init__(self) -> None:
+        require(0 <= self.speed <= 0.5 and self.gain_db >= 0, "need speed 0 to 0.5, gain_db ≥ 0")
+
+
+@dataclass
+class TuningConfig:
+    """End-to-end descent through the UBMs, matrices and back-ends.
+
+    Args:
+        epochs: The most to run; 0 leaves the extractor as EM fitted it.
+        epoch_clips: An epoch is one pass over the training clips, or this many if that is fewer.
+        batch_size: Clips in a step.
+        patience: Stop after this many epochs without a better validation score.
+        feature_rate: Adam's rate for a feature module that has parameters.
+        ubm_rate: Adam's rate for the UBMs.
+        matrix_rate: Adam's rate for the matrices.
+        backend_rate: Adam's rate for the back-ends.
+        augmentation: Of the training clips.
+    """
+
+    epochs: int = 5
+    epoch_clips: int = 576
+    batch_size: int = 32
+    patience: int = 3
+    feature_rate: float = 1e-3
+    ubm_rate: float = 1e-2
+    matrix_rate: float = 1e-3
+    backend_rate: float = 3e-3
+    augmentation: AugmentationConfig = field(default_factory=AugmentationConfig)
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "epoch_clips", "batch_size", "patience")
+        rates = (self.feature_rate, self.ubm_rate, self.matrix_rate, self.backend_rate)
+        require(min(self.epochs, *rates) >= 0, "epochs and rates must not be negative")
+
+
+@dataclass
+class TrainingConfig:
+    """How a detector is trained.
+
+    Args:
+        loss: Class path of a callable on scores and targets.
+        loss_args: For its constructor.
+        cross_entropy: Weight of the cross-entropy that stays beside the loss after the warm start.
+        warm_steps: Steps of a back-end on fixed vectors with cross-entropy alone.
+        loss_steps: Steps that follow, with the loss.
+        backend_rate: Adam's rate in those steps.
+        l2: Penalties on a back-end's weights, to choose from on the validation clips.
+        folds: One of this many folds, split by source, is held out for validation.
+        background: Whether back-ends also see steady noise, alone and around training clips.
+        em: The UBMs and matrices.
+        tuning: The end-to-end stage.
+    """
+
+    loss: str = "ivtorch.losses.MFoM"
+    loss_args: dict[str, Any] = field(default_factory=dict)
+    cross_entropy: float = 1.0
+    warm_steps: int = 250
+    loss_steps: int = 50
+    backend_rate: float = 0.02
+    l2: list[float] = field(default_factory=lambda: [3e-4, 3e-3])
+    folds: int = 5
+    background: bool = True
+    em: EMConfig = field(default_factory=EMConfig)
+    tuning: TuningConfig = field(default_factory=TuningConfig)
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "backend_rate")
+        require(self.folds >= 2, "folds must be at least 2")
+        require(self.l2 and min(self.l2) >= 0, "l2 needs one or more values from zero up")
+        steps = (self.warm_steps, self.loss_steps)
+        require(min(steps) >= 0 < max(steps), "warm_steps or loss_steps must be positive")
+
+
+@dataclass
+class DetectorConfig:
+    """A model and how to train it: what `ivtorch train --config` reads.
+
+    Args:
+        model: What the detector is made of.
+        training: How it is trained.
+    """
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    training: TrainingConfig = field(default_factory=TrainingConfig)
+
+    def with_backend(self, backend: str | None) -> "DetectorConfig":
+        """With another back-end, if one is named."""
+        return replace(self, model=replace(self.model, backend=backend or self.model.backend))

@@ -1,0 +1,62 @@
+"""Statistics add up over time: frames are aligned once, in blocks, and a window sums its blocks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def ragged_range(sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Each item's group and its place in it: `[2, 3]` → `[0, 0, 1, 1, 1]`, `[0, 1, 0, 1, 2]`."""
+    groups = torch.repeat_interleave(sizes)
+    return groups, torch.arange(len(groups), device=sizes.device) - starts_of(sizes)[groups]
+
+
+def starts_of(sizes: Tensor) -> Tensor:
+    """Where each group begins when they are laid end to end."""
+    return sizes.cumsum(0) - sizes
+
+
+def cut_blocks(values: Tensor, lengths: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Cut sequence b of `(B, T, D)` evenly into `blocks[b]` blocks, leaving out the padding.
+
+    Returns frames `(all blocks, longest block, D)`, and a mask of the real ones.
+    """
+    clip, place = ragged_range(blocks.to(lengths.device))
+    length, count = lengths[clip, None], blocks.to(lengths.device)[clip, None]
+    start, end = place[:, None] * length // count, (place[:, None] + 1) * length // count
+    steps = start + torch.arange(int((end - start).max()), device=lengths.device)
+    rows = (steps.minimum(length - 1) + clip[:, None] * values.shape[1]).flatten()
+    frames = values.flatten(0, 1).index_select(0, rows.to(values.device))
+    return frames.unflatten(0, steps.shape), (steps < end).to(values.device)
+
+
+class Runs(NamedTuple):
+    """Runs of successive blocks, the blocks of all clips being numbered through."""
+
+    blocks: Tensor
+    """How many each clip is cut into, `(B,)`."""
+    first: Tensor
+    size: Tensor
+
+    @classmethod
+    def whole(cls, blocks: Tensor) -> "Runs":
+        """One run a clip."""
+        return cls(blocks, starts_of(blocks), blocks)
+
+    def with_windows(self, width: int) -> tuple["Runs", Tensor]:
+        """Append every run of `width` blocks, or a shorter clip whole; and count them by clip."""
+        windows = (self.blocks - width).clamp(min=0) + 1
+        clip, place = ragged_range(windows)
+        first = torch.cat([self.first, starts_of(self.blocks)[clip] + place])
+        size = torch.cat([self.size, self.blocks[clip].clamp(max=width)])
+        return Runs(self.blocks, first, size), windows
+
+    def sum(self, values: Tensor) -> Tensor:
+        """`(all blocks, ...)` → `(runs, ...)`."""
+        run, place = ragged_range(self.size)
+        members, offsets = self.first[run] + place, starts_of(self.size)
+        sums = torch.nn.functional.embedding_bag(
+            members.to(values.device), values.flatten(1), offsets.to(values.device), mode="sum"
+        )
+        return sums.unflatten(1, values.shape[1:])

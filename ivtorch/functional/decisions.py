@@ -1,0 +1,54 @@
+"""From scores `(N, K)` to decisions: competing classes, counts, figures of merit, thresholds."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# A class's own threshold counts as much as the shared one when it has this many positives.
+_SHARED_THRESHOLD_WEIGHT = 10
+
+
+def competing_margins(scores: Tensor, eta: float) -> Tensor:
+    """`−d_k = g_k − (1/η) ln mean_j exp(η g_j)`, j being the other classes and an anchor at zero.
+
+    The anchor stands for "no event". `(..., K)` → `(..., K)`.
+    """
+    classes = scores.shape[-1]
+    own = torch.eye(classes, dtype=torch.bool, device=scores.device)
+    rivals = torch.where(own, 0, eta * scores[..., None, :])
+    return scores - (rivals.logsumexp(-1) - math.log(classes)) / eta
+
+
+def outcome_counts(accepted: Tensor, targets: Tensor) -> Tensor:
+    """TP, FP and FN `(3, ..., K)` from hard or soft acceptances `(..., N, K)` in [0, 1]."""
+    hits = (accepted * targets).sum(-2)
+    return torch.stack([hits, accepted.sum(-2) - hits, targets.sum(-2) - hits])
+
+
+def ratio(part: Tensor, whole: Tensor) -> Tensor:
+    """`part / whole`, and zero where the whole is."""
+    return part / whole.where(whole > 0, 1)
+
+
+def f_beta(counts: Tensor, beta: float = 1.0) -> Tensor:
+    """`(1+β²) TP / ((1+β²) TP + FP + β² FN)`: `(3, ...)` → `(...)`."""
+    hits, false_alarms, misses = counts
+    return ratio((1 + beta**2) * hits, (1 + beta**2) * hits + false_alarms + beta**2 * misses)
+
+
+def fit_thresholds(scores: Tensor, targets: Tensor) -> Tensor:
+    """Thresholds `(K,)` of best F1 on held-out scores, steadied for small data.
+
+    F1 is smoothed, so a threshold lands inside a gap and not beside one lucky clip. Each class's
+    is then drawn towards the best shared one, the more the fewer positives the class has.
+    """
+    scores, targets = scores.double().cpu(), targets.double().cpu()
+    width = 0.5 * scores.std(0, correction=0).mean().clamp(min=1e-6) / len(scores) ** 0.25
+    candidates = torch.linspace(float(scores.min() - width), float(scores.max() + width), 400)
+    merits = torch.stack(
+        [f_beta(outcome_counts(((scores - at) / width).sigmoid(), targets)) for at in candidates]
+    )
+    own, shared = candidates[merits.argmax(0)], candidates[merits.sum(1).argmax()]
+    positives = targets.sum(0)
+    return shared + (own - shared) * (positives / (positives + _SHARED_THRESHOLD_WEIGHT)).float()

@@ -1,0 +1,102 @@
+"""Diagonal Gaussian mixtures as two products: one for the densities, one for the moments.
+
+Logarithms are to base 2 throughout, because `exp2` takes half the time of `exp`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ivtorch.functional.product import as_float64, chunk_length, full_precision, multiply
+
+LN2 = math.log(2)
+# Terms this far below the largest are lost even in float64, and flooring them avoids denormals.
+_FLOOR = -60.0
+
+
+def expand(frames: Tensor) -> Tensor:
+    """`x → [1, x, x²]`: `(..., D)` → `(..., 1+2D)`."""
+    return torch.cat([torch.ones_like(frames[..., :1]), frames, frames * frames], -1)
+
+
+def coefficients(log_weights: Tensor, means: Tensor, log_variances: Tensor) -> Tensor:
+    """W with `[1, x, x²] · W_c = log₂ π_c N(x; μ_c, σ²_c)`.
+
+    `(..., C)`, `(..., C, D)`, `(..., C, D)` → `(..., C, 1+2D)`.
+    """
+    precisions = torch.exp(-log_variances)
+    spread = (means.square() * precisions + log_variances + math.log(2 * math.pi)).sum(-1)
+    constant = log_weights - spread / 2
+    return torch.cat([constant[..., None], means * precisions, -precisions / 2], -1) / LN2
+
+
+def exponentiate_(scores: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Overwrite s with `2^(s − max s)`; return its sum and `log₂ Σ 2^s`, keeping `dim`."""
+    peak = scores.amax(dim, keepdim=True)
+    total = scores.sub_(peak).clamp_(min=_FLOOR).exp2_().sum(dim, keepdim=True)
+    return total, total.log2() + peak
+
+
+def mixture_moments(frames: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """`Σ_t γ_tc [1, x_t, x_t²]` `(C, 1+2D)` and `Σ_t ln p(x_t)`, in float64, without gradient.
+
+    `frames` is `(T, D)` and `weights` comes from `coefficients`.
+    """
+    moments = as_float64(weights.new_zeros(weights.T.shape))
+    likelihood = moments.new_zeros(())
+    with torch.no_grad(), full_precision(frames.device):
+        for chunk in frames.split(chunk_length(len(weights), frames.device)):
+            expanded = expand(chunk)
+            densities = multiply(expanded, weights.T)
+            total, log_total = exponentiate_(densities, -1)
+            # Dividing the narrow factor is cheaper than normalising the posteriors.
+            moments += multiply(expanded.div_(total).T, densities).to(moments.device)
+            likelihood += log_total.sum().to(moments.device)
+    return moments.T, likelihood * LN2
+
+
+class _BlockMoments(torch.autograd.Function):
+    """With `γ = softmax(s)` and `a = ∂/∂γ`, the scores' gradient is `γ (a − Σ_c γ a)`."""
+
+    @staticmethod
+    def forward(ctx: Any, frames: Tensor, real: Tensor, weights: Tensor, width: int) -> Tensor:
+        with full_precision(frames.device):
+            expanded = expand(frames)
+            densities = multiply(expanded.flatten(0, 1), weights.T).unflatten(0, real.shape)
+            total, _ = exponentiate_(densities, -1)
+            share = real[..., None] / total
+            shared = expanded[..., :width] * share
+            ctx.save_for_backward(expanded, shared, densities, share, weights)
+            return shared.mT @ densities
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor, None]:
+        expanded, shared, densities, share, weights = ctx.saved_tensors
+        with full_precision(gradient.device):
+            gradient = gradient.contiguous()
+            d_scores = (shared @ gradient).mul_(densities)
+            d_scores.addcmul_(densities, d_scores.sum(-1, keepdim=True) * share, value=-1)
+            d_scores = d_scores.flatten(0, 1)
+            d_weights = multiply(expanded.flatten(0, 1).T, d_scores).T * LN2
+            if not ctx.needs_input_grad[0]:
+                return None, None, d_weights, None
+            d_expanded = multiply(d_scores, weights * LN2).view_as(expanded)
+            d_expanded[..., : shared.shape[-1]] += (densities @ gradient.mT) * share
+            d_linear, d_square = d_expanded[..., 1:].chunk(2, -1)
+            frames = expanded[..., 1:].chunk(2, -1)[0]
+            return d_linear + 2 * frames * d_square, None, d_weights, None
+
+
+def block_moments(frames: Tensor, real: Tensor, weights: Tensor, order: int = 1) -> Tensor:
+    """Differentiable `Σ_t γ_tc [1, x_t]` of each block's real frames; order 2 appends `x_t²`.
+
+    `(N, T, D)`, `(N, T)`, `(C, 1+2D)` → `(N, 1 + order·D, C)`.
+    """
+    step = chunk_length(frames.shape[1] * len(weights), frames.device)
+    width = 1 + order * frames.shape[-1]
+    chunks = zip(frames.split(step), real.split(step), strict=True)
+    return torch.cat([_BlockMoments.apply(*chunk, weights, width) for chunk in chunks])

@@ -1,0 +1,91 @@
+"""The matrix product that every stage uses: true float32, on the fastest kernel at hand."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# oneDNN's set-up per call outweighs its gain on products with fewer rows.
+_ONEDNN_MIN_ROWS = 64
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Switch off autocast, TF32 and bfloat16 products, and restore the user's choice afterwards.
+
+    The expanded Gaussian density is a small difference of large terms, which they would ruin.
+    """
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    with ExitStack() as stack:
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if (chosen := backend.matmul.fp32_precision) not in ("ieee", "none"):
+            stack.callback(setattr, backend.matmul, "fp32_precision", chosen)
+            backend.matmul.fp32_precision = "ieee"
+        yield
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64 wherever the device has it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def as_float64(values: Tensor) -> Tensor:
+    """The values in float64, on the CPU if their own device has no such type."""
+    return (values if widest_float(values.device) == torch.float64 else values.cpu()).double()
+
+
+def chunk_length(item_size: int, device: torch.device) -> int:
+    """How many items of `item_size` floats to process at once: a cacheful, or a GPU's fill."""
+    budget = 2**18 * torch.get_num_threads() if device.type == "cpu" else 2**27
+    return max(1, budget // max(1, item_size))
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    """MKL, behind torch's `@`, leaves AVX-512 unused on AMD processors; oneDNN does not."""
+    processor = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return (
+        "AMD" in processor
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+
+
+def multiply(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for code that is inside `full_precision` and brings its own gradient."""
+    if (
+        left.is_cpu
+        and left.dtype == torch.float32
+        and left.ndim == right.ndim == 2
+        and len(left) >= _ONEDNN_MIN_ROWS
+        and right.numel() > 0
+        and left.is_contiguous()
+        and _onednn_is_faster()
+    ):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T.contiguous(), None, "none", [], "")
+    return left @ right
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        with full_precision(left.device):
+            return multiply(left, right)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        left, right = ctx.saved_tensors
+        return (
+            product(gradient, right.T) if ctx.needs_input_grad[0] else None,
+            product(left.T, gradient) if ctx.needs_input_grad[1] else None,
+        )
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Differentiable `(..., M) @ (M, N) → (..., N)`, in full precision in both directions."""
+    return _Product.apply(left.flatten(0, -2), right).unflatten(0, left.shape[:-1])

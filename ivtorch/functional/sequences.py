@@ -1,0 +1,51 @@
+"""Operations on padded sequences `(B, T, D)` whose results never depend on the padding.
+
+Lengths `(B,)` may stay on the CPU while the values are on a GPU, which saves host syncs.
+"""
+
+import torch
+from torch import Tensor
+
+from ivtorch.functional.product import widest_float
+
+
+def valid_mask(values: Tensor, lengths: Tensor) -> Tensor:
+    """`(B, T)`: true before each sequence's end."""
+    return torch.arange(values.shape[1], device=values.device) < lengths.to(values.device)[:, None]
+
+
+def take(values: Tensor, steps: Tensor) -> Tensor:
+    """`out[b, ...] = values[b, steps[b, ...]]`: `(B, T, D)`, `(B, ...)` → `(B, ..., D)`."""
+    offsets = torch.arange(len(values), device=steps.device)[:, None] * values.shape[1]
+    rows = (steps.flatten(1) + offsets).flatten().to(values.device)
+    return values.flatten(0, 1).index_select(0, rows).unflatten(0, steps.shape)
+
+
+def hold_edges(values: Tensor, lengths: Tensor, before: int, after: int) -> Tensor:
+    """Extend each sequence with copies of its first and last frame: `(B, before+T+after, D)`."""
+    steps = torch.arange(-before, values.shape[1] + after, device=lengths.device).clamp(min=0)
+    return take(values, steps.minimum(lengths[:, None] - 1))
+
+
+def deltas(values: Tensor, lengths: Tensor) -> Tensor:
+    """Slopes over five frames: `Δ_t = (x_{t+1} − x_{t−1} + 2 (x_{t+2} − x_{t−2})) / 10`."""
+    held = hold_edges(values, lengths, 2, 2)
+    return torch.add(held[:, 3:-1] - held[:, 1:-3], held[:, 4:] - held[:, :-4], alpha=2) * 0.1
+
+
+def sliding_mean(values: Tensor, lengths: Tensor, width: int) -> Tensor:
+    """Mean of the `width` frames around each frame, the span moved to lie inside the sequence.
+
+    Returns `(B, T, D)`, or `(B, 1, D)` when one span covers every sequence.
+    """
+    sizes = lengths.clamp(max=width)[:, None]
+    values = values.where(valid_mask(values, lengths)[..., None], 0)
+    if values.shape[1] <= width:
+        sums = values.sum(1, keepdim=True)
+    else:
+        running = values.cumsum(1, dtype=widest_float(values.device))
+        running = torch.nn.functional.pad(running, (0, 0, 1, 0))
+        starts = torch.arange(values.shape[1], device=lengths.device) - width // 2
+        starts = starts.clamp(min=0).minimum(lengths[:, None] - sizes)
+        sums = (take(running, starts + sizes) - take(running, starts)).to(values.dtype)
+    return sums / sizes[..., None].to(sums)
