@@ -1,0 +1,7 @@
+"""Feature modules: `(waveforms (B, S), lengths)` → `(features (B, T, D), lengths)`."""
+
+from ivtorch.features.mel import LogMel, MelFeatures
+from ivtorch.features.mfcc import MFCC
+from ivtorch.features.patches import Patches
+
+__all__ = ["MFCC", "LogMel", "MelFeatures", "Patches"]

@@ -1,0 +1,129 @@
+"""The log-mel spectrogram that the other features start from."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchaudio.functional import melscale_fbanks
+
+from ivtorch.errors import require
+from ivtorch.functional.product import chunk_length, product
+from ivtorch.functional.sequences import sliding_mean
+
+# The level of digital silence, 120 dB below full scale.
+_SILENCE = 1e-12
+
+
+class LogMel(nn.Module):
+    """`ln(band power / local level + floor)`, which does not depend on the recording's gain.
+
+    Args:
+        sample_rate: Of the waveforms, in hertz.
+        frame: Length of the Hann window, in seconds.
+        hop: Step between frames, in seconds.
+        bands: Number of mel filters.
+        min_hz: Lower edge of the first filter.
+        max_hz: Upper edge of the last filter; at most, and by default, half the sample rate.
+        floor_db: Power added to every band, relative to the level.
+        span: Seconds around each frame over which the level is taken.
+    """
+
+    window: Tensor
+    filters: Tensor
+
+    def __init__(
+        self,
+        sample_rate: int = 16000,
+        frame: float = 0.025,
+        hop: float = 0.01,
+        bands: int = 40,
+        min_hz: float = 20.0,
+        max_hz: float | None = None,
+        floor_db: float = -40.0,
+        span: float = 5.0,
+    ) -> None:
+        super().__init__()
+        max_hz = min(max_hz or sample_rate, sample_rate / 2)
+        size, self.hop = round(frame * sample_rate), round(hop * sample_rate)
+        require(size > 1 and self.hop > 0, f"frame {frame} s or hop {hop} s is too short")
+        require(0 <= min_hz < max_hz, f"min_hz {min_hz} must lie between 0 and {max_hz}")
+        require(bands > 0 and span >= hop, "bands must be positive, and span at least one hop")
+        self.settings = (sample_rate, size, self.hop, bands, min_hz, max_hz, floor_db, span)
+        self.bands = bands
+        self.frame_rate = sample_rate / self.hop
+        self.span = round(span * self.frame_rate)
+        self.floor = 10 ** (floor_db / 10)
+        self.fft_size = 1 << (size - 1).bit_length()
+        filters = melscale_fbanks(self.fft_size // 2 + 1, min_hz, max_hz, bands, sample_rate)
+        window = torch.hann_window(size)
+        self.register_buffer("window", window / window.norm(), persistent=False)
+        # One row each for a bin's real and imaginary part, so the product also adds their squares.
+        self.register_buffer("filters", filters.repeat_interleave(2, 0), persistent=False)
+
+    def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """`(B, S)` → `(B, T, bands)`. A clip shorter than a frame is zero-padded to one."""
+        size = len(self.window)
+        waveforms = waveforms.to(self.window.dtype)
+        if int(lengths.min()) < size:
+            waveforms = nn.functional.pad(waveforms, (0, max(0, size - waveforms.shape[1])))
+            samples = torch.arange(waveforms.shape[1], device=waveforms.device)
+            waveforms = waveforms.where(samples < lengths.to(samples)[:, None], 0)
+        lengths = (lengths - size).clamp(min=0) // self.hop + 1
+        frames = waveforms.unfold(1, size, self.hop)
+        step = chunk_length(self.fft_size, frames.device)
+        power = torch.cat(
+            [
+                self._band_power(part).flatten(0, 1)
+                for clips in frames.split(max(1, step // frames.shape[1]))
+                for part in clips.split(step, 1)
+            ]
+        ).unflatten(0, frames.shape[:2])
+        level = sliding_mean(power.mean(2, keepdim=True), lengths, self.span).clamp(min=_SILENCE)
+        return (power / level).add_(self.floor).log_(), lengths
+
+    def _band_power(self, frames: Tensor) -> Tensor:
+        parts = torch.view_as_real(torch.fft.rfft(frames * self.window, self.fft_size)).flatten(2)
+        return product(parts.square(), self.filters)
+
+
+class MelFeatures(nn.Module):
+    """Features that are a function, `describe`, of a log-mel spectrogram.
+
+    Args:
+        sample_rate: Of the waveforms, in hertz.
+        subtract_mean: Whether to subtract each band's local mean, and with it steady noise.
+        **mel: Passed to `LogMel`.
+    """
+
+    def __init__(self, sample_rate: int = 16000, subtract_mean: bool = False, **mel: Any) -> None:
+        super().__init__()
+        self.mel = LogMel(sample_rate, **mel)
+        self.subtract_mean = subtract_mean
+
+    def forward(
+        self, waveforms: Tensor, lengths: Tensor, shared: dict[object, Any] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`(B, S)` → `(B, T, D)`. `shared` keeps this batch's spectrograms for other streams."""
+        shared = {} if shared is None else shared
+        if self.mel.settings not in shared:
+            shared[self.mel.settings] = self.mel(waveforms, lengths)
+        spectrogram, lengths = shared[self.mel.settings]
+        if self.subtract_mean:
+            spectrogram = spectrogram - sliding_mean(spectrogram, lengths, self.mel.span)
+        return self.describe(spectrogram, lengths)
+
+    def describe(self, spectrogram: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+
+def compute_each(
+    modules: Iterable[nn.Module], waveforms: Tensor, lengths: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Every module's features of one batch; equal spectrograms are computed once."""
+    shared: dict[object, Any] = {}
+    for module in modules:
+        if type(module).forward is MelFeatures.forward:
+            yield module(waveforms, lengths, shared)
+        else:
+            yield module(waveforms, lengths)
