@@ -1,0 +1,68 @@
+"""Maximal figure-of-merit (MFoM) learning: F1 made differentiable."""
+
+from typing import Literal
+
+from torch import Tensor, distributed, nn
+
+from ivtorch.errors import require
+from ivtorch.functional.decisions import competing_margins, f_beta, outcome_counts
+
+
+class MFoM(nn.Module):
+    """One minus the Fβ of soft counts, a clip being rejected to the degree `σ(α d_k + offset)`.
+
+    Under `torch.distributed` the counts are those of all ranks, so every rank must call it.
+
+    Args:
+        average: The mean of the classes' Fβ, or the Fβ of their summed counts.
+        beta: How many times as much recall matters as precision.
+        eta: None for the plain measure `d_k = −g_k`; else the sharpness of the competing one.
+        alpha: Slope of the soft error.
+        offset: Its shift (the papers' β).
+    """
+
+    def __init__(
+        self,
+        average: Literal["macro", "micro"] = "macro",
+        beta: float = 1.0,
+        eta: float | None = None,
+        alpha: float = 1.0,
+        offset: float = 0.0,
+    ) -> None:
+        super().__init__()
+        require(average in ("macro", "micro"), f"average must be macro or micro, not {average!r}")
+        require(alpha > 0 and beta > 0, "alpha and beta must be positive")
+        require(eta is None or eta > 0, "eta must be positive")
+        self.average, self.beta, self.eta, self.alpha, self.offset = (
+            average,
+            beta,
+            eta,
+            alpha,
+            offset,
+        )
+
+    def margins(self, scores: Tensor) -> Tensor:
+        """`−(α d + offset)`: decide on these. Positive means present."""
+        measure = scores if self.eta is None else competing_margins(scores, self.eta)
+        return self.alpha * measure - self.offset
+
+    def forward(self, scores: Tensor, targets: Tensor) -> Tensor:
+        """Scores and 0/1 targets `(N, K)` → the loss."""
+        require(scores.shape == targets.shape, "scores and targets must both be (clips, classes)")
+        accepted = self.margins(scores.float() if scores.itemsize < 4 else scores).sigmoid()
+        targets = targets.to(accepted)
+        counts = _over_ranks(outcome_counts(accepted, targets))
+        if self.average == "micro":
+            return 1 - f_beta(counts.sum(1), self.beta)
+        # A class without positives has Fβ = 0 whatever its scores: no gradient, and no share.
+        present = (counts[0] + counts[2] > 1e-3).sum()
+        return 1 - f_beta(counts, self.beta).sum() / present.clamp(min=1)
+
+
+def _over_ranks(counts: Tensor) -> Tensor:
+    """The sum over ranks, with this rank's gradient scaled to survive DDP's averaging."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return counts
+    total = counts.detach().clone()
+    distributed.all_reduce(total)
+    return total + distributed.get_world_size() * (counts - counts.detach())

@@ -1,0 +1,86 @@
+"""F1 of timed events, as Mesaros, Heittola and Virtanen's sed_eval defines it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from ivtorch.functional.decisions import f_beta
+
+Interval = tuple[float, float]
+Timed = Sequence[tuple[float, float, str, float]]
+"""One recording's events: onset, offset, label and score."""
+
+
+class _TimedF1(Metric):
+    """`f1` by class, `macro_f1` and `micro_f1`."""
+
+    full_state_update = False
+    higher_is_better = True
+    counts: Tensor
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        super().__init__()
+        self.labels = list(labels)
+        self.add_state("counts", torch.zeros(3, len(labels), dtype=torch.long), "sum")
+
+    @abstractmethod
+    def count(self, found: list[Interval], true: list[Interval]) -> tuple[int, int, int]:
+        """How many of one class's items are matched, found and true."""
+
+    def update(self, found: Timed, true: Timed) -> None:
+        """The events of one recording."""
+        for column, label in enumerate(self.labels):
+            intervals = ([e[:2] for e in events if e[2] == label] for events in (found, true))
+            hits, found_count, true_count = self.count(*intervals)
+            outcomes = [hits, found_count - hits, true_count - hits]
+            self.counts[:, column] += self.counts.new_tensor(outcomes)
+
+    def compute(self) -> dict[str, Tensor]:
+        counts = self.counts.cpu().double()
+        by_class = f_beta(counts)
+        return {"f1": by_class, "macro_f1": by_class.mean(), "micro_f1": f_beta(counts.sum(1))}
+
+
+class SegmentF1(_TimedF1):
+    """A class is active in each segment, `seconds` long, that one of its events touches."""
+
+    def __init__(self, labels: Sequence[str], seconds: float = 1.0) -> None:
+        super().__init__(labels)
+        self.seconds = seconds
+
+    def count(self, found: list[Interval], true: list[Interval]) -> tuple[int, int, int]:
+        found_in, true_in = (
+            {
+                segment
+                for onset, offset in intervals
+                for segment in range(
+                    math.floor(onset / self.seconds), math.ceil(offset / self.seconds)
+                )
+            }
+            for intervals in (found, true)
+        )
+        return len(found_in & true_in), len(found_in), len(true_in)
+
+
+class EventF1(_TimedF1):
+    """Events are matched one to one if their onsets are within `collar` seconds, and their offsets
+    within that or `length_share` of the true event's length. The defaults are DCASE's."""
+
+    def __init__(
+        self, labels: Sequence[str], collar: float = 0.2, length_share: float = 0.2
+    ) -> None:
+        super().__init__(labels)
+        self.collar, self.length_share = collar, length_share
+
+    def count(self, found: list[Interval], true: list[Interval]) -> tuple[int, int, int]:
+        from scipy.optimize import linear_sum_assignment
+
+        ours, theirs = (torch.tensor(x, dtype=torch.float64).view(-1, 2) for x in (found, true))
+        errors = (ours[:, None] - theirs).abs()
+        offset_collars = (self.length_share * theirs.diff()[:, 0]).clamp(min=self.collar)
+        fits = ((errors[..., 0] <= self.collar) & (errors[..., 1] <= offset_collars)).numpy()
+        return int(fits[linear_sum_assignment(fits, maximize=True)].sum()), len(found), len(true)

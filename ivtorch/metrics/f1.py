@@ -1,0 +1,41 @@
+"""Precision, recall and F1 of clip-level decisions."""
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from ivtorch.functional.decisions import f_beta, outcome_counts, ratio
+
+
+class F1(Metric):
+    """`precision`, `recall` and `f1` by class, and `macro_f1`, `macro_pr_f1` and `micro_f1`.
+
+    `macro_pr_f1` is Huang's Eq. 8, the harmonic mean of mean precision and mean recall. A class
+    that is never predicted, or never present, has F1 zero and stays in the means.
+    """
+
+    full_state_update = False
+    higher_is_better = True
+    counts: Tensor
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.add_state("counts", torch.zeros(3, num_classes, dtype=torch.long), "sum")
+
+    def update(self, scores: Tensor, targets: Tensor) -> None:
+        """`(N, K)` each. A positive score, or `True`, means present."""
+        self.counts += outcome_counts((scores > 0).long(), (targets > 0).long())
+
+    def compute(self) -> dict[str, Tensor]:
+        counts = self.counts.cpu().double()
+        hits, false_alarms, misses = counts
+        precision, recall = ratio(hits, hits + false_alarms), ratio(hits, hits + misses)
+        mean_precision, mean_recall = precision.mean(), recall.mean()
+        return {
+            "precision": precision,
+            "recall": recall,
+            "f1": f_beta(counts),
+            "macro_f1": f_beta(counts).mean(),
+            "macro_pr_f1": ratio(2 * mean_precision * mean_recall, mean_precision + mean_recall),
+            "micro_f1": f_beta(counts.sum(1)),
+        }
