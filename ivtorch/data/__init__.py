@@ -1,0 +1,1 @@
+"""Audio files, tables, labelled clips and corpora."""

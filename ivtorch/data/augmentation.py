@@ -1,0 +1,112 @@
+"""Variations of training clips, and steady noise to stand for "no event".
+
+The work is done in NumPy, whose FFT is the quicker when every call has another size.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivtorch.config import AugmentationConfig
+from ivtorch.data.clips import Clips
+
+# FFT sizes are multiples of this, which keeps them fast whatever the clip's length and speed.
+_FFT_STEPS = 32
+_NOISES, _NARROW_NOISES, _COPIES = 64, 12, 120
+
+
+def augment(
+    clips: Clips, index: int, config: AugmentationConfig, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """A variation of one clip, and its targets."""
+    samples, targets = _vary(_samples(clips, index), config, rng), clips.targets[index]
+    if rng.random() < config.sums:
+        other = int(rng.integers(len(clips)))
+        added = _at_level(_vary(_samples(clips, other), config, rng), rng.normal(0, config.gain_db))
+        samples = _overlay(_at_level(samples), added, rng)
+        targets = targets.maximum(clips.targets[other])
+    return torch.from_numpy(samples).float(), targets
+
+
+def background_clips(clips: Clips, seconds: float, rng: np.random.Generator) -> Clips:
+    """Unlabelled steady noise and silence, and training clips that sound somewhere in the like.
+
+    Without them a model has never heard nothing, and finds one of its classes in any hiss. Other
+    copies lose their upper band, as a file at a lower sample rate does.
+    """
+    rate, size = clips.sample_rate, round(seconds * clips.sample_rate)
+    made = [_steady_noise(int(n), rate, rng) for n in rng.integers(size // 5, size + 1, _NOISES)]
+    made[:_NARROW_NOISES] = [_lower_band(noise, rng) for noise in made[:_NARROW_NOISES]]
+    made += [np.zeros(size), np.zeros(size // 5)] * 3
+    unlabelled = torch.zeros(len(made), len(clips.labels))
+    in_noise, narrow = (rng.permutation(len(clips))[:_COPIES] for _ in range(2))
+    for index in in_noise:
+        samples = _at_level(_samples(clips, index))
+        noise = _steady_noise(max(size, len(samples) + size // 5), rate, rng)
+        made.append(_overlay(_at_level(noise, rng.uniform(-50, -10)), samples, rng))
+    made += [_lower_band(_samples(clips, index), rng) for index in narrow]
+    targets = torch.cat([unlabelled, clips.targets[in_noise], clips.targets[narrow]])
+    return Clips([torch.from_numpy(x).float() for x in made], targets, clips.labels, rate)
+
+
+def _samples(clips: Clips, index: int) -> np.ndarray:
+    return clips.waveforms[index].numpy(force=True)
+
+
+def _vary(samples: np.ndarray, config: AugmentationConfig, rng: np.random.Generator) -> np.ndarray:
+    if config.speed or config.gain_db:
+        unit = _fast_size(len(samples) // _FFT_STEPS + 1)
+        reach = round(config.speed * _FFT_STEPS)
+        steps = _FFT_STEPS + int(rng.integers(-reach, reach + 1))
+        spectrum = np.fft.rfft(samples, _FFT_STEPS * unit)
+        spectrum *= _random_response(len(spectrum), config.gain_db, rng)
+        samples = np.fft.irfft(spectrum, steps * unit)[: max(1, len(samples) * steps // _FFT_STEPS)]
+    return np.roll(samples, rng.integers(len(samples))) if config.shift else samples
+
+
+def _lower_band(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Without about the top half or third of the spectrum."""
+    spectrum = np.fft.rfft(samples, 2 * _fast_size(len(samples) // 2 + 1))
+    spectrum[round(len(spectrum) * rng.choice([0.47, 0.5, 0.5, 0.67])) :] = 0
+    return np.fft.irfft(spectrum)[: len(samples)]
+
+
+def _random_response(bins: int, spread_db: float, rng: np.random.Generator) -> np.ndarray:
+    """A smooth gain over frequency, like another microphone's."""
+    orders, knots = np.arange(1, 5)[:, None], np.linspace(0, 1, 128)
+    ripples = np.cos(np.pi * orders * knots**0.5) / orders**0.5
+    gains = 10 ** (rng.normal(0, spread_db, 4) @ ripples / 20)
+    return np.interp(np.arange(bins), knots * bins, gains).astype(np.float32)
+
+
+def _steady_noise(size: int, rate: int, rng: np.random.Generator) -> np.ndarray:
+    """From blue to brown, at times with mains hum."""
+    full = 2 * _fast_size(size // 2 + 1)
+    slope = rng.choice([-0.25, 0, 0, 0.25, 0.5, 0.75, 1])
+    spectrum = np.fft.rfft(rng.standard_normal(full, np.float32))
+    spectrum *= (np.fft.rfftfreq(full, 1 / rate) + 10 ** rng.uniform(0, 2)) ** -slope
+    spectrum *= _random_response(len(spectrum), rng.choice([0.0, 3.0, 6.0]), rng)
+    noise = _at_level(np.fft.irfft(spectrum)[:size])
+    if rng.random() < 0.2:
+        phase = 2 * np.pi * rng.choice([50, 60]) * np.arange(size) / rate
+        for order in range(1, 5):
+            noise += _at_level(np.sin(order * phase), rng.uniform(-13, 27)) / order**2
+    return noise
+
+
+def _overlay(one: np.ndarray, other: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The shorter lies wholly inside the longer, so that no labelled sound is cut away."""
+    shorter, longer = sorted((one, other), key=len)
+    start = int(rng.integers(len(longer) - len(shorter) + 1))
+    return longer + np.pad(shorter, (start, len(longer) - len(shorter) - start))
+
+
+def _fast_size(least: int) -> int:
+    """The next size with no odd factor above 7."""
+    step = 1 << max(0, least.bit_length() - 3)
+    return -(-least // step) * step
+
+
+def _at_level(samples: np.ndarray, decibels: float = 0.0) -> np.ndarray:
+    """With this mean square, relative to one."""
+    return samples * float(10 ** (decibels / 20) / (np.sqrt(np.square(samples).mean()) + 1e-9))

@@ -1,0 +1,84 @@
+"""Labelled clips."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ivtorch.data.splits import deal
+from ivtorch.errors import require
+
+
+class Event(NamedTuple):
+    """One occurrence of a class, in seconds."""
+
+    onset: float
+    offset: float
+    label: str
+    score: float = 1.0
+
+
+@dataclass(frozen=True)
+class Clips:
+    """Mono clips with a set of labels each.
+
+    Args:
+        waveforms: N tensors `(samples,)` of any lengths.
+        targets: `(N, K)`, one where a clip has a label and zero elsewhere.
+        labels: The K names.
+        sample_rate: In hertz.
+        groups: Each clip's source; a source never straddles a split. By default, its own.
+    """
+
+    waveforms: Sequence[Tensor]
+    targets: Tensor
+    labels: Sequence[str]
+    sample_rate: int
+    groups: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        shape = (len(self), len(self.labels))
+        require(self.targets.shape == shape, f"targets must be {shape}: clips by labels")
+        require(self.groups is None or len(self.groups) == len(self), "give one group a clip")
+
+    def __len__(self) -> int:
+        return len(self.waveforms)
+
+    @property
+    def one_label_each(self) -> bool:
+        return bool((self.targets.sum(1) == 1).all())
+
+    def subset(self, indices: Iterable[int]) -> "Clips":
+        chosen = [int(index) for index in indices]
+        return replace(
+            self,
+            waveforms=[self.waveforms[index] for index in chosen],
+            targets=self.targets[chosen],
+            groups=None if self.groups is None else [self.groups[index] for index in chosen],
+        )
+
+    def folds(self, count: int, seed: int) -> np.ndarray:
+        """Each clip's fold: groups stay whole, and classes and background are spread evenly."""
+        group = self._group_numbers()
+        present = self.targets.numpy() > 0
+        amounts = np.zeros((group.max() + 1, len(self.labels) + 1))
+        np.add.at(amounts, group, np.column_stack([present, ~present.any(1)]))
+        return deal(amounts, count, np.random.default_rng(seed))[group]
+
+    def held_out(self, folds: int, seed: int) -> np.ndarray:
+        """A mask of about one clip in `folds`. No class loses its last source to it."""
+        fold = self.folds(folds, seed)
+        present = self.targets.numpy() > 0
+        # The largest fold is never held out: one big source must not become the validation set.
+        sizes = np.bincount(fold, minlength=folds).astype(float)
+        sizes[sizes.argmax()] = np.inf
+        held = fold == np.abs(sizes - len(self) / folds).argmin()
+        lost = held & present[:, ~present[~held].any(0)].any(1)
+        return held & ~np.isin(self._group_numbers(), self._group_numbers()[lost])
+
+    def _group_numbers(self) -> np.ndarray:
+        if self.groups is None:
+            return np.arange(len(self))
+        return np.unique(np.asarray(self.groups), return_inverse=True)[1]

@@ -1,0 +1,121 @@
+"""Finding the media in folders, and reading many files with every fault reported at once."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ivtorch.data.audio import RawFormat, read_audio
+from ivtorch.data.tables import distinct_labels, read_table, tidy
+from ivtorch.errors import InputError, require
+from ivtorch.progress import note, track
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# What lies beside audio and is none. Any other file is tried, since extensions can be wrong.
+_OTHER_SUFFIXES = {
+    *(".txt", ".md", ".rst", ".rtf", ".pdf", ".doc", ".docx", ".html", ".htm", ".log", ".nfo"),
+    *(".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".xls", ".xlsx", ".ods", ".ini", ".db"),
+    *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".zip", ".py", ".npy", ".npz", ".safetensors"),
+    *(".lab", ".textgrid", ".srt", ".cue", ".asd", ".pkf", ".reapeaks", ".aup3", ".url", ".lnk"),
+}
+_OTHER_NAMES = {"readme", "license", "licence", "copying", "notice", "authors", "icon\r"}
+
+
+class ClassFile(NamedTuple):
+    path: Path
+    label: str
+    source: str
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+
+
+def media_files(folder: Path) -> list[Path]:
+    """The files at any depth that may be audio or video, sorted."""
+    found, visited = [], set()
+    for parent, children, names in os.walk(folder, followlinks=True):
+        visited.add(Path(parent).resolve())
+        children[:] = sorted(
+            name
+            for name in children
+            if not _hidden(name) and Path(parent, name).resolve() not in visited
+        )
+        found += [
+            Path(parent, name)
+            for name in names
+            if not _hidden(name)
+            and name.lower() not in _OTHER_NAMES
+            and Path(name).suffix.lower() not in _OTHER_SUFFIXES
+        ]
+    return sorted(found)
+
+
+def class_files(folder: Path, loose: bool = False) -> list[ClassFile]:
+    """The files of a folder of class folders. If `loose`, a file beside them is its own class.
+
+    A file's source is given by `manifest.csv` (`path`, `source`), else by its name up to `__`.
+    """
+    require(folder.is_dir(), f"{folder}: no such folder")
+    sources = _listed_sources(folder / "manifest.csv")
+    files = []
+    for path in media_files(folder):
+        top, *below = path.relative_to(folder).parts
+        require(below or loose, f"{path}: is in no class folder; {folder} needs one folder a class")
+        source = sources.get(tidy(str(path.resolve()))) or path.stem.split("__")[0]
+        files.append(ClassFile(path, tidy(top if below else path.stem), source))
+    require(files, f"{folder}: holds no audio or video files")
+    distinct_labels(file.label for file in files)
+    return files
+
+
+def _listed_sources(manifest: Path) -> dict[str, str]:
+    if not manifest.exists():
+        return {}
+    sources = {}
+    for row in read_table(manifest, ["path"], {"group": "source", "filename": "path"}):
+        path = row.path("path")
+        require(path.is_file(), f"{row}: no such file: {path}")
+        sources[tidy(str(path.resolve()))] = tidy(row["source"])
+    return sources
+
+
+def read_each(
+    read: Callable[[Item], Result], items: Sequence[Item], skip_bad: bool = False
+) -> Iterator[tuple[Item, Result]]:
+    """Read on all cores. At the end, list every file that failed: as an error, or as skipped."""
+
+    def attempt(item: Item) -> Result | InputError:
+        try:
+            return read(item)
+        except InputError as error:
+            return error
+
+    faults = []
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        results = track(pool.map(attempt, items), "Reading audio", len(items))
+        for item, result in zip(items, results, strict=True):
+            if isinstance(result, InputError):
+                faults.append(f"\n  {result}")
+            else:
+                yield item, result
+    report = f"{len(faults)} of {len(items)} files cannot be used:{''.join(faults)}"
+    require(skip_bad or not faults, report)
+    if faults:
+        note(f"Skipping: {report}")
+
+
+def read_folder(
+    folder: Path, sample_rate: int, raw: RawFormat | None = None, skip_bad: bool = False
+) -> list[Tensor]:
+    """Every file at any depth, without labels."""
+    paths = media_files(folder)
+    require(paths, f"{folder}: is not a folder that holds audio or video files")
+    waveforms = read_each(lambda path: read_audio(path, sample_rate, raw), paths, skip_bad)
+    return [waveform for _, waveform in waveforms]
