@@ -1,0 +1,1 @@
+"""Tables and figures. What users typed stays text in all of them."""

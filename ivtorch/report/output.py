@@ -1,0 +1,26 @@
+"""Where results go. Nothing that is already there is ever overwritten."""
+
+import os
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+
+from ivtorch.errors import InputError, require
+
+
+def claim_folder(folder: Path, names: Iterable[str]) -> Path:
+    """Make the folder, which must not yet hold any of the named files."""
+    taken = [name for name in names if os.path.lexists(folder / name)]
+    require(not taken, f"{folder} already holds {', '.join(taken)}: name another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be made a folder ({error.strerror})") from None
+    require(os.access(folder, os.W_OK), f"{folder}: cannot be written to")
+    return folder
+
+
+def unused_folder(stem: Path) -> Path:
+    """The first of `stem`, `stem-2`, `stem-3`, … that does not exist."""
+    candidates = (stem.with_name(f"{stem.name}-{n}") if n > 1 else stem for n in count(1))
+    return next(folder for folder in candidates if not folder.exists())

@@ -1,0 +1,52 @@
+"""Tables for files and for the terminal."""
+
+import csv
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TextIO
+
+Cell = str | float
+
+
+def write_rows(file: TextIO, rows: Iterable[Sequence[Cell]], delimiter: str = ",") -> None:
+    """CSV or TSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+    writer.writerows([_cell(value) for value in row] for row in rows)
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[Cell]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        write_rows(file, rows)
+
+
+def _cell(value: Cell) -> str:
+    if isinstance(value, str):
+        return "'" + value if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return "" if math.isnan(value) else str(round(value, 6))
+
+
+def printable(text: str) -> str:
+    """With tabs, line breaks and terminal escapes spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    """To stdout, with numbers to three decimals."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    def shown(value: Cell) -> Text:
+        return Text(f"{value:.3f}" if isinstance(value, float) else printable(str(value)))
+
+    table = Table(box=box.SIMPLE_HEAD)
+    for column, name in enumerate(header):
+        table.add_column(shown(name), justify="right" if column else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(shown, row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200
+    console.print(shown(title), table)
