@@ -1,10 +1,7 @@
-"""What commands and recipes share: configs from YAML and options, and a clean exit on bad input."""
+"""Configs from YAML files and dotted options."""
 
 import argparse
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -38,21 +35,6 @@ def parse_config(
     # A rerun from the YAML must not aim at the folder that holds it.
     parsed.pop("out", None)
     return config, parser.dump(parsed, format="yaml", skip_unset=False, skip_validation=True)
-
-
-@contextmanager
-def clean_exit() -> Iterator[None]:
-    """End with one message, and no traceback, on bad input, a full disk or Ctrl-C."""
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 def recipe_config(

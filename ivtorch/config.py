@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ivtorch.errors import require
+from ivtorch.plugins import class_path
 
 MFCC, PATCHES = "ivtorch.features.MFCC", "ivtorch.features.Patches"
 
@@ -37,7 +38,9 @@ class StreamConfig:
     update_variances: bool = False
 
     def __post_init__(self) -> None:
-        _require_positive(self, "components", "rank")
+        self.features = class_path(self.features)
+        require(0 < self.components <= 16384, "components must be 1 to 16,384")
+        require(0 < self.rank <= 2048, "rank must be 1 to 2,048")
         require(0 <= self.damping <= 1, "damping must lie between 0 and 1")
         require(self.order == 1 or not self.update_variances, "update_variances needs order 1")
 
@@ -101,6 +104,7 @@ class ModelConfig:
     eta: float | None = None
 
     def __post_init__(self) -> None:
+        self.backend = class_path(self.backend)
         _require_positive(self, "window", "window_hop", "eta")
         require(4000 <= self.sample_rate <= 384_000, "sample_rate must be 4,000 to 384,000 Hz")
         require(self.streams, "a model needs at least one stream")
@@ -187,8 +191,8 @@ class TrainingConfig:
     """How a detector is trained.
 
     Args:
-        loss: Class path of a callable on scores and targets.
-        loss_args: For its constructor.
+        loss: Path of a function of scores and targets, or of a class that makes one.
+        loss_args: Its further arguments, or its constructor's.
         cross_entropy: Weight of the cross-entropy that stays beside the loss after the warm start.
         warm_steps: Steps of a back-end on fixed vectors with cross-entropy alone.
         loss_steps: Steps that follow, with the loss.
@@ -213,6 +217,7 @@ class TrainingConfig:
     tuning: TuningConfig = field(default_factory=TuningConfig)
 
     def __post_init__(self) -> None:
+        self.loss = class_path(self.loss)
         _require_positive(self, "backend_rate")
         require(self.folds >= 2, "folds must be at least 2")
         require(self.l2 and min(self.l2) >= 0, "l2 needs one or more values from zero up")
@@ -232,6 +237,7 @@ class DetectorConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
 
-    def with_backend(self, backend: str | None) -> "DetectorConfig":
+    def with_backend(self, backend: str | type | None) -> "DetectorConfig":
         """With another back-end, if one is named."""
-        return replace(self, model=replace(self.model, backend=backend or self.model.backend))
+        path = class_path(backend or self.model.backend)
+        return replace(self, model=replace(self.model, backend=path))

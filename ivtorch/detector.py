@@ -27,12 +27,14 @@ class Detector(nn.Module):
     span: Tensor
     """Seconds in a typical training clip: long recordings are scored in such spans."""
     longest: Tensor
-    """Seconds in the longest training clip: a recording up to that long is scored whole."""
+    """Seconds that few training clips exceed: a recording up to that long is scored whole."""
 
     def __init__(self, config: ModelConfig, labels: Sequence[str]) -> None:
         super().__init__()
         require(labels, "there are no labels to learn")
         self.config, self.labels = config, list(labels)
+        self.validation: dict[str, float] = {}
+        """The figures that training measured on its held-out clips."""
         self.single_label = config.task == "single-label"
         self.extractor = Extractor(config)
         views: list[View] = ["clip"] if config.window is None else ["clip", "window"]

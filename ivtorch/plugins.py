@@ -8,22 +8,38 @@ from typing import Any
 from ivtorch.errors import InputError
 
 
+class _KnownPath(str):
+    """The path of a class that is already at hand, and may not be importable."""
+
+    target: Any
+
+
 def class_path(named: str | type) -> str:
-    return named if isinstance(named, str) else f"{named.__module__}.{named.__name__}"
+    """A path for a config, from the path or the class itself."""
+    if isinstance(named, str):
+        return named
+    path = _KnownPath(f"{named.__module__}.{named.__name__}")
+    path.target = named
+    return path
 
 
-def construct(path: str, **arguments: Any) -> Any:
-    """Import the class, also from a file in the working directory, and call it."""
+def resolve(path: str) -> Any:
+    """Import what the path names, also from a file in the working directory."""
+    if isinstance(path, _KnownPath):
+        return path.target
     module, _, name = path.rpartition(".")
     search_path = list(sys.path)
     sys.path.append(str(Path.cwd()))
     try:
-        maker = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
         raise InputError(f"cannot import {path!r}, which must be module.Class: {error}") from error
     finally:
         sys.path[:] = search_path
+
+
+def construct(path: str, **arguments: Any) -> Any:
     try:
-        return maker(**arguments)
+        return resolve(path)(**arguments)
     except TypeError as error:
         raise InputError(f"cannot make {path} from {arguments}: {error}") from error

@@ -20,6 +20,9 @@ _PEAK_SHARE = 0.5
 _LEAST_DROP = 1.0
 # Windows cannot resolve a pause of fewer seconds, so it does not end an event.
 _LEAST_GAP = 0.75
+# Features ignore the level, and would hear rounding noise as a sound. A span whose samples lie
+# within three steps of 16 bits is silence, and its scores are held down.
+_SILENT_RANGE, _SILENT_SCORE = 1e-4, -10.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Scan:
 
     scores: Tensor
     """`(K,)`: each class's best over the spans."""
+    present: Tensor
+    """`(K,)`: whether any span has the class."""
     tracks: Tensor
     """`(W, K)`: how far each window stands out; positive inside an event."""
     span_scores: Tensor
@@ -37,15 +42,18 @@ class Scan:
     duration: float
     labels: list[str]
 
-    def events(self) -> list[Event]:
-        """The runs of positive windows by onset, their edges where the track crosses zero."""
+    def events(self, start: float = 0.0) -> list[Event]:
+        """The runs of positive windows by onset, their edges where the track crosses zero.
+
+        `start` is the time at which the recording begins.
+        """
         events: list[Event] = []
-        times = self.times.numpy()
+        times = self.times.numpy() + start
         for column, label in enumerate(self.labels):
             track = self.tracks[:, column].numpy()
             changes = np.flatnonzero(np.diff(track > 0, prepend=False, append=False))
             for first, end in changes.reshape(-1, 2):
-                onset, offset = 0.0, self.duration
+                onset, offset = start, start + self.duration
                 if first > 0:
                     onset = np.interp(0, track[[first - 1, first]], times[[first - 1, first]])
                 if end < len(track):
@@ -143,6 +151,8 @@ def _score(detector: Detector, spans: tuple[Tensor, ...]) -> tuple[Tensor, list[
         *(head.score(head.inputs(embeddings)) for head in detector.each_head()), strict=True
     )
     scores = (detector.fuse(pooled) - detector.thresholds).cpu()
+    silent = torch.tensor([span.max() - span.min() < _SILENT_RANGE for span in spans])
+    scores[silent] = scores[silent].clamp(max=_SILENT_SCORE)
     if detector.config.window is None:
         hop = detector.config.window_hop * detector.config.sample_rate
         windows = [scores.new_zeros(max(1, round(len(x) / hop)), scores.shape[1]) for x in spans]
@@ -172,6 +182,7 @@ def _assemble(detector: Detector, recording: _Recording) -> Scan:
     times = torch.arange(len(tracks), dtype=torch.float64) * hop + (config.window or hop) / 2
     return Scan(
         span_scores.amax(0),
+        detector.decide(torch.stack([scores for _, scores, _ in recording.spans])).any(0),
         tracks,
         span_scores,
         times.clamp(max=duration),

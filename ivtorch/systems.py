@@ -11,12 +11,10 @@ from torch import Tensor
 from ivtorch.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
 from ivtorch.config import DetectorConfig
 from ivtorch.data.clips import Clips
-from ivtorch.detector import Detector
 from ivtorch.errors import require
 from ivtorch.models import Extractor, Stream
 from ivtorch.models.fitting import fit_extractor
-from ivtorch.training import fit_detector
-from ivtorch.training.heads import Objective
+from ivtorch.training.fit import check_config, fit_detector
 
 SystemName = Literal[
     "hmm", "svm-linear", "svm-gaussian", "mfom", "mfom-gaussian", "mfom-end-to-end", "multistream"
@@ -51,13 +49,12 @@ class SystemsConfig:
     svm: SVMConfig = field(default_factory=SVMConfig)
 
     def check(self) -> None:
-        """Build the models once, so that a wrong class path or argument shows before any work."""
+        """Refuse a wrong setting before any work."""
         require(self.systems, "name at least one system")
         require(len(set(self.systems)) == len(self.systems), "a system is named twice")
         require(self.seed >= 0, "the seed must not be negative")
         for config in (self.paper, self.multistream):
-            Detector(config.with_backend(self.backend).model, ["one", "another"])
-            Objective(config.training)
+            check_config(config.with_backend(self.backend))
 
 
 class Systems:
@@ -99,4 +96,4 @@ class Systems:
             model = replace(model, backend="ivtorch.backends.GaussianKernel", backend_args={})
         if name in ("mfom", "mfom-gaussian"):
             training = replace(training, tuning=replace(training.tuning, epochs=0))
-        return fit_detector(clips, model, training, config.seed, extractor)[0]
+        return fit_detector(clips, model, training, config.seed, extractor)

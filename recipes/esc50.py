@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from ivtorch.command import clean_exit, recipe_config
+from ivtorch.command import recipe_config
 from ivtorch.data.esc50 import list_esc50
-from ivtorch.errors import require
+from ivtorch.errors import clean_exit, require
 from ivtorch.progress import note
 from ivtorch.report.figures import plot_confusion
-from ivtorch.report.output import claim_folder, unused_folder
+from ivtorch.report.output import claim_folder, unused_path
 from ivtorch.report.results import Results
 from ivtorch.systems import Systems, SystemsConfig
 
@@ -44,7 +44,7 @@ def main() -> None:
     plots = {system: f"confusion_{system}.png" for system in config.systems}
     outputs = ["config.yaml", "results.csv", *plots.values()]
     clips = listing.read(config.sample_rate)
-    out = claim_folder(config.out or unused_folder(Path("results", "esc50")), outputs)
+    out = claim_folder(config.out or unused_path(Path("results", "esc50")), outputs)
     (out / "config.yaml").write_text(resolved, encoding="utf-8")
 
     results, classes = Results(), torch.eye(len(clips.labels))

@@ -4,9 +4,10 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from ivtorch.command import clean_exit, recipe_config
+from ivtorch.command import recipe_config
 from ivtorch.data.audio import RawFormat
 from ivtorch.data.bank import Bank, read_bank
 from ivtorch.data.clips import Clips, Event
@@ -15,11 +16,11 @@ from ivtorch.data.folders import ClassFile, class_files, read_folder
 from ivtorch.data.mixing import plan_mixtures
 from ivtorch.data.synthetic import synthetic_bank
 from ivtorch.detector import Detector
-from ivtorch.errors import require
+from ivtorch.errors import clean_exit, require
 from ivtorch.metrics import F1, EventF1, SegmentF1
 from ivtorch.progress import note
 from ivtorch.report.figures import plot_f1_averages, plot_f1_by_class
-from ivtorch.report.output import claim_folder, unused_folder
+from ivtorch.report.output import claim_folder, unused_path
 from ivtorch.report.results import Results
 from ivtorch.scanning import scan_waveforms
 from ivtorch.systems import System, Systems, SystemsConfig
@@ -92,16 +93,16 @@ def load_bank(config: Config) -> tuple[Bank, str]:
 
 def evaluate(system: System, test: Clips, truth: list[list[Event]]) -> list[dict[str, Tensor]]:
     """The clip-level figures and, from a system with windows, those of its onsets and offsets."""
-    figures = [F1(len(test.labels))(system.score_each(test.waveforms), test.targets)]
-    if isinstance(system, Detector) and system.config.window:
-        found = [scan.events() for scan in scan_waveforms(system, test.waveforms)]
-        for name, metric in (
-            ("segment_f1", SegmentF1(test.labels)),
-            ("event_f1", EventF1(test.labels)),
-        ):
-            for pair in zip(found, truth, strict=True):
-                metric.update(*pair)
-            figures += [{name: metric.compute()[part]} for part in ("f1", "macro_f1")]
+    f1 = F1(len(test.labels))
+    if not (isinstance(system, Detector) and system.config.window):
+        return [f1(system.score_each(test.waveforms), test.targets)]
+    scans = list(scan_waveforms(system, test.waveforms))
+    figures = [f1(torch.stack([scan.present for scan in scans]), test.targets)]
+    timed = {"segment_f1": SegmentF1(test.labels), "event_f1": EventF1(test.labels)}
+    for name, metric in timed.items():
+        for scan, events in zip(scans, truth, strict=True):
+            metric.update(scan.events(), events)
+        figures += [{name: metric.compute()[part]} for part in ("f1", "macro_f1")]
     return figures
 
 
@@ -111,8 +112,10 @@ def main() -> None:
     require(config.snrs and all(abs(snr) <= 100 for snr in config.snrs), "snrs must be ±100 dB")
     bank, name = load_bank(config)
     train, test = plan_mixtures(bank, config.segments, config.seed)
-    ubm_audio = config.ubm_audio and read_folder(config.ubm_audio, bank.sample_rate, config.raw)
-    out = claim_folder(config.out or unused_folder(Path("results", "mixed_snr")), OUTPUTS)
+    ubm_audio = None
+    if config.ubm_audio:
+        ubm_audio = read_folder(config.ubm_audio, bank.sample_rate, config.raw, config.skip_bad)
+    out = claim_folder(config.out or unused_path(Path("results", "mixed_snr")), OUTPUTS)
     config_file, table, figure3, figure4 = (out / file for file in OUTPUTS)
     config_file.write_text(f"# {name!r}, {bank.sample_rate} Hz\n{resolved}", encoding="utf-8")
     note(f"Mixing {name} at {bank.sample_rate} Hz: {', '.join(bank.labels)}")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ivtorch.data.clips import Clips
 from ivtorch.em import fit_em
 from ivtorch.errors import require
-from ivtorch.functional.batches import batch_indices, pad
+from ivtorch.functional.batches import map_batches, pad, unpad
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.models.hmm import HMM, Sequences, Topology
 from ivtorch.progress import track
@@ -80,11 +80,7 @@ class HMMSystem:
 
     @torch.no_grad()
     def _frames(self, waveforms: Sequence[Tensor]) -> list[Tensor]:
-        frames = {}
-        for batch in batch_indices(waveforms):
-            features, lengths = self.features(*pad([waveforms[index] for index in batch]))
-            frames |= {i: x[:n] for i, x, n in zip(batch, features, lengths, strict=True)}
-        return [frames[index] for index in range(len(waveforms))]
+        return map_batches(lambda *batch: unpad(*self.features(*batch)), waveforms)
 
 
 def _select(frames: Sequence[Tensor], chosen: Tensor) -> list[Tensor]:

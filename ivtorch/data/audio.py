@@ -76,8 +76,8 @@ def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
 def _decode(name: str | Path, raw: RawFormat | None) -> Iterator[tuple[np.ndarray, int]]:
     path = Path(name)
     try:
-        require(not re.match(r"\w\w+:/", str(name)), "is a URL; only local files are read")
-        require(path.is_file(), "no such file")
+        url = re.search(r"(^|/)(https?|s?ftp|rt[sm]?p|tcp|udp|file):/", path.as_posix())
+        require(path.is_file(), "is a URL; only local files are read" if url else "no such file")
         require(path.stat().st_size, "the file is empty")
         blocks = _read_raw(path, raw) if path.suffix.lower() == ".raw" else _read_container(path)
         for block, rate in blocks:

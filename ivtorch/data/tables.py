@@ -29,10 +29,10 @@ class Row:
     def __str__(self) -> str:
         return f"{self.table}, line {self.line}"
 
-    def path(self, column: str) -> Path:
-        """The cell as a path: absolute, or relative to the table."""
+    def path(self, column: str, root: Path | None = None) -> Path:
+        """The cell as a path: absolute, or relative to `root`, or else to the table."""
         require(self[column], f"{self}: the {column} is empty")
-        return self.table.parent / self[column].replace("\\", "/")
+        return (root or self.table.parent) / self[column].replace("\\", "/")
 
     def number(self, column: str) -> float | None:
         """The cell as a number from zero up, with a decimal point or comma; None if empty."""

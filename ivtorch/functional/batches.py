@@ -1,6 +1,6 @@
 """Clips of any lengths, as padded batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ def pad(clips: Sequence[Tensor], device: torch.device | None = None) -> tuple[Te
     return pad_sequence(list(clips), batch_first=True).to(device), lengths
 
 
+def unpad(values: Tensor, lengths: Tensor) -> list[Tensor]:
+    return [clip[:length] for clip, length in zip(values, lengths.tolist(), strict=True)]
+
+
 def batch_indices(waveforms: Sequence[Tensor]) -> list[list[int]]:
     """Batches of clips of like length, each with a bounded number of padded samples."""
     lengths = [len(waveform) for waveform in waveforms]
@@ -32,3 +36,15 @@ def batch_indices(waveforms: Sequence[Tensor]) -> list[list[int]]:
         batches[-1].append(index)
         room -= 1
     return batches
+
+
+def map_batches(
+    function: Callable[[Tensor, Tensor], Iterable[Tensor]],
+    clips: Sequence[Tensor],
+    device: torch.device | None = None,
+) -> list[Tensor]:
+    """Each clip's row of `function(values, lengths)`, which is given padded batches."""
+    rows: dict[int, Tensor] = {}
+    for batch in batch_indices(clips):
+        rows |= zip(batch, function(*pad([clips[i] for i in batch], device)), strict=True)
+    return [rows[index] for index in range(len(clips))]

@@ -47,9 +47,9 @@ def chunk_length(item_size: int, device: torch.device) -> int:
 @cache
 def _onednn_is_faster() -> bool:
     """MKL, behind torch's `@`, leaves AVX-512 unused on AMD processors; oneDNN does not."""
-    processor = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return (
-        "AMD" in processor
+        "AMD" in capabilities.get("cpu_name", "")
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     )

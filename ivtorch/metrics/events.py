@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ivtorch.functional.decisions import f_beta
+from ivtorch.metrics.f1 import f1_figures
 
 Interval = tuple[float, float]
 Timed = Sequence[tuple[float, float, str, float]]
@@ -16,7 +16,7 @@ Timed = Sequence[tuple[float, float, str, float]]
 
 
 class _TimedF1(Metric):
-    """`f1` by class, `macro_f1` and `micro_f1`."""
+    """The figures of `F1`, from counts of segments or events."""
 
     full_state_update = False
     higher_is_better = True
@@ -40,9 +40,7 @@ class _TimedF1(Metric):
             self.counts[:, column] += self.counts.new_tensor(outcomes)
 
     def compute(self) -> dict[str, Tensor]:
-        counts = self.counts.cpu().double()
-        by_class = f_beta(counts)
-        return {"f1": by_class, "macro_f1": by_class.mean(), "micro_f1": f_beta(counts.sum(1))}
+        return f1_figures(self.counts.cpu().double())
 
 
 class SegmentF1(_TimedF1):

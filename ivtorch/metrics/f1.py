@@ -27,15 +27,19 @@ class F1(Metric):
         self.counts += outcome_counts((scores > 0).long(), (targets > 0).long())
 
     def compute(self) -> dict[str, Tensor]:
-        counts = self.counts.cpu().double()
-        hits, false_alarms, misses = counts
-        precision, recall = ratio(hits, hits + false_alarms), ratio(hits, hits + misses)
-        mean_precision, mean_recall = precision.mean(), recall.mean()
-        return {
-            "precision": precision,
-            "recall": recall,
-            "f1": f_beta(counts),
-            "macro_f1": f_beta(counts).mean(),
-            "macro_pr_f1": ratio(2 * mean_precision * mean_recall, mean_precision + mean_recall),
-            "micro_f1": f_beta(counts.sum(1)),
-        }
+        return f1_figures(self.counts.cpu().double())
+
+
+def f1_figures(counts: Tensor) -> dict[str, Tensor]:
+    """From TP, FP and FN, `(3, ..., K)`."""
+    hits, false_alarms, misses = counts
+    precision, recall = ratio(hits, hits + false_alarms), ratio(hits, hits + misses)
+    mean_precision, mean_recall = precision.mean(-1), recall.mean(-1)
+    return {
+        "precision": precision,
+        "recall": recall,
+        "f1": f_beta(counts),
+        "macro_f1": f_beta(counts).mean(-1),
+        "macro_pr_f1": ratio(2 * mean_precision * mean_recall, mean_precision + mean_recall),
+        "micro_f1": f_beta(counts.sum(-1)),
+    }

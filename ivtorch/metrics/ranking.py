@@ -71,16 +71,20 @@ class Ranking(Metric):
         self.targets.append(targets.flatten().float())
 
     def compute(self) -> dict[str, Tensor]:
-        scores, targets = (
-            dim_zero_cat(state).cpu().view(-1, self.num_classes).T
-            for state in (self.scores, self.targets)
-        )
-        curves = list(map(Curve.of, scores, targets))
-        precision = torch.stack([curve.average_precision() for curve in curves])
-        errors = torch.stack([curve.equal_error_rate() for curve in curves])
-        return {
-            "average_precision": precision,
-            "eer": errors,
-            "mean_average_precision": precision.nanmean(),
-            "mean_eer": errors.nanmean(),
-        }
+        states = self.scores, self.targets
+        return ranking_figures(*(dim_zero_cat(x).cpu().view(-1, self.num_classes) for x in states))
+
+
+def ranking_figures(
+    scores: Tensor, targets: Tensor, weights: Tensor | None = None
+) -> dict[str, Tensor]:
+    """From scores and targets `(N, K)`, and any weights `(..., N)` of the clips."""
+    curves = (Curve.of(*pair, weights) for pair in zip(scores.T, targets.T, strict=True))
+    pairs = [(curve.average_precision(), curve.equal_error_rate()) for curve in curves]
+    precision, errors = (torch.stack(figures, -1) for figures in zip(*pairs, strict=True))
+    return {
+        "average_precision": precision,
+        "eer": errors,
+        "mean_average_precision": precision.nanmean(-1),
+        "mean_eer": errors.nanmean(-1),
+    }

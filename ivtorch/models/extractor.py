@@ -1,6 +1,6 @@
 """The extractor: every stream's vectors, joined, for whole clips and for their windows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -59,13 +59,13 @@ class Extractor(nn.Module):
     def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Each stream's i-vector at length one, joined: `(B, S)` → `(B, out_features)`."""
         lengths = checked_lengths(waveforms, lengths)
-        return self._vectors(waveforms, lengths, None, with_occupancy=False)
+        return self.vectors(self.align(waveforms, lengths, None))
 
     def embed(self, waveforms: Tensor, lengths: Tensor | None = None) -> Embeddings:
         """The i-vectors and occupancies of each clip and of its windows."""
         lengths = checked_lengths(waveforms, lengths)
         runs, window_counts = self.runs(lengths)
-        vectors = self._vectors(waveforms, lengths, runs, self.config.occupancy)
+        vectors = self.vectors(self.align(waveforms, lengths, runs), self.config.occupancy)
         return Embeddings(vectors[: len(lengths)], vectors[len(lengths) :], window_counts)
 
     def embed_each(self, waveforms: Sequence[Tensor]) -> Embeddings:
@@ -93,11 +93,10 @@ class Extractor(nn.Module):
         for stream, features in zip(self, self.features(waveforms, lengths), strict=True):
             yield stream.align(*features, runs)
 
-    def _vectors(
-        self, waveforms: Tensor, lengths: Tensor, runs: Runs | None, with_occupancy: bool
-    ) -> Tensor:
+    def vectors(self, aligned: Iterable[Statistics], with_occupancy: bool = False) -> Tensor:
+        """From every stream's statistics."""
         ivectors, occupancies = [], []
-        for stream, statistics in zip(self, self.align(waveforms, lengths, runs), strict=True):
+        for stream, statistics in zip(self, aligned, strict=True):
             ivector = stream.variability(stream.observe(statistics))
             ivectors.append(nn.functional.normalize(ivector, eps=1e-6))
             if with_occupancy:

@@ -29,6 +29,10 @@ class Statistics(NamedTuple):
     squares: Tensor | None = None
     """`Σ_t γ_tc z_tc²`: `(N, D, C)`. None at order 1."""
 
+    def plus(self, other: "Statistics") -> "Statistics":
+        """Those of both stretches of audio together."""
+        return Statistics(*(a + b for a, b in zip(self, other, strict=True) if a is not None))  # type: ignore[operator]
+
 
 class GMM(EMModel[Tensor]):
     """`p(x) = Σ_c π_c N(x; μ_c, diag σ²_c)`. An EM batch is frames `(T, D)`.

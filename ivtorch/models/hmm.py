@@ -64,7 +64,8 @@ class HMM(EMModel[Sequences]):
         weights = self.mixture.coefficients()
         valid = valid_mask(features, lengths).flatten()[:, None]
         step = chunk_length(self.mixture.logits.numel(), features.device)
-        emissions, chunks = [], []
+        emissions = []
+        chunks: list[tuple[Tensor, ...]] = []
         with full_precision(features.device):
             for frames, real in zip(
                 features.flatten(0, 1).split(step), valid.split(step), strict=True

@@ -11,7 +11,10 @@ from ivtorch.errors import InputError, require
 def claim_folder(folder: Path, names: Iterable[str]) -> Path:
     """Make the folder, which must not yet hold any of the named files."""
     taken = [name for name in names if os.path.lexists(folder / name)]
-    require(not taken, f"{folder} already holds {', '.join(taken)}: name another folder")
+    require(
+        not taken,
+        f"{folder} already holds {', '.join(taken)}: nothing is overwritten, so name another place",
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -20,7 +23,7 @@ def claim_folder(folder: Path, names: Iterable[str]) -> Path:
     return folder
 
 
-def unused_folder(stem: Path) -> Path:
-    """The first of `stem`, `stem-2`, `stem-3`, … that does not exist."""
-    candidates = (stem.with_name(f"{stem.name}-{n}") if n > 1 else stem for n in count(1))
-    return next(folder for folder in candidates if not folder.exists())
+def unused_path(stem: Path, suffix: str = "") -> Path:
+    """The first of `stem`, `stem-2`, `stem-3`, …, each with the suffix, that does not exist."""
+    names = (f"{stem.name}-{n}{suffix}" if n > 1 else stem.name + suffix for n in count(1))
+    return next(path for path in map(stem.with_name, names) if not os.path.lexists(path))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ivtorch.report.text import print_table, write_csv
+from ivtorch.report.text import Cell, print_table, write_csv
 
 SUMMARY = "all"
 
@@ -43,7 +43,7 @@ class Results(list[Result]):
     def print(self, metric: str, title: str) -> None:
         """Systems against conditions, for one summary figure."""
         conditions = [name for name in self.distinct("condition") if name != "mean"]
-        rows = []
+        rows: list[list[Cell]] = []
         for system in self.distinct("system", metric=metric):
             where = {"system": system, "metric": metric, "label": SUMMARY}
             values = [self.mean(condition=condition, **where) for condition in conditions]

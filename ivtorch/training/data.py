@@ -46,7 +46,7 @@ class ClipDataModule(LightningDataModule):
         self.validation = clips.subset(np.flatnonzero(held_out))
         seconds = np.array([len(waveform) for waveform in clips.waveforms]) / clips.sample_rate
         self.span = float(np.clip(np.median(seconds), 5, 30))
-        self.longest = float(seconds.max())
+        self.longest = float(min(np.quantile(seconds, 0.98), 60))
         tuning = self.config.tuning
         most = max(2, int(_STEP_SECONDS / seconds.mean()))
         self.batch_size = min(tuning.batch_size, len(self.training), most)

@@ -11,13 +11,14 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from ivtorch.config import ModelConfig, TrainingConfig
+from ivtorch.config import DetectorConfig, ModelConfig, TrainingConfig
 from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
 from ivtorch.errors import require
-from ivtorch.models.extractor import Extractor
+from ivtorch.models.extractor import Embeddings, Extractor
 from ivtorch.progress import bar
 from ivtorch.training.data import ClipDataModule
+from ivtorch.training.heads import Objective
 from ivtorch.training.module import DetectorModule
 
 
@@ -28,8 +29,8 @@ def fit_detector(
     seed: int = 0,
     extractor: Extractor | None = None,
     unlabelled: Sequence[Tensor] = (),
-) -> tuple[Detector, dict[str, float]]:
-    """A trained detector on the CPU, and its validation figures.
+) -> Detector:
+    """A trained detector on the CPU.
 
     Args:
         clips: The model takes their sample rate.
@@ -39,13 +40,9 @@ def fit_detector(
         extractor: A fitted one with the model's streams. It is copied, and EM is not repeated.
         unlabelled: More waveforms for the UBMs and the matrices.
     """
-    model, training = model or ModelConfig(), training or TrainingConfig()
-    if model.task == "auto":
-        model = replace(model, task="single-label" if clips.one_label_each else "multi-label")
-    require(
-        model.task == "multi-label" or clips.targets.sum(1).max() <= 1,
-        "the task cannot be single-label: some clips have several labels",
-    )
+    model, training = with_task(model or ModelConfig(), clips), training or TrainingConfig()
+    if extractor is not None:
+        training = replace(training, em=replace(training.em, ubm_iterations=1, matrix_iterations=1))
     with torch.random.fork_rng([]), _quiet():
         torch.default_generator.manual_seed(seed)
         detector = Detector(replace(model, sample_rate=clips.sample_rate), clips.labels)
@@ -64,7 +61,30 @@ def fit_detector(
         )
         trainer.fit(module, datamodule=ClipDataModule(clips, training, seed, unlabelled))
     detector.zero_grad()
-    return detector.eval(), module.figures
+    return detector.eval()
+
+
+def with_task(model: ModelConfig, clips: Clips) -> ModelConfig:
+    """With `auto` settled: single-label if every clip has exactly one label."""
+    if model.task == "auto":
+        return replace(model, task="single-label" if clips.one_label_each else "multi-label")
+    require(
+        model.task == "multi-label" or clips.targets.sum(1).max() <= 1,
+        "the task cannot be single-label: some clips have several labels",
+    )
+    return model
+
+
+def check_config(config: DetectorConfig) -> None:
+    """Run a blank model once, so that a wrong class, argument or shape shows before any work."""
+    with torch.random.fork_rng([]), torch.no_grad():
+        detector = Detector(config.model, ["one", "another"]).eval()
+        for head in detector.each_head():
+            vectors = torch.randn(8, detector.extractor.embedding_size)
+            embeddings = Embeddings(vectors, vectors, torch.ones(8, dtype=torch.long))
+            head.initialise(embeddings, targets := torch.eye(2).repeat(4, 1))
+            loss = Objective(config.training)(head(embeddings), targets)
+            require(loss.ndim == 0, f"{config.training.loss} must return one number")
 
 
 class _TuningBar(Callback):

@@ -1,5 +1,6 @@
 """Fitting heads on fixed embeddings, and the choices that validation clips make for them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from ivtorch.detector import Detector
 from ivtorch.errors import require
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.models.extractor import Embeddings
-from ivtorch.plugins import construct
+from ivtorch.plugins import construct, resolve
 
 _BATCH_SIZE = 128
 
@@ -37,7 +38,11 @@ class Objective(nn.Module):
 
     def __init__(self, config: TrainingConfig) -> None:
         super().__init__()
-        self.loss, self.share = construct(config.loss, **config.loss_args), config.cross_entropy
+        self.share = config.cross_entropy
+        if isinstance(named := resolve(config.loss), type):
+            self.loss = construct(config.loss, **config.loss_args)
+        else:
+            self.loss = partial(named, **config.loss_args)
         require(
             "eta" not in config.loss_args or config.loss != TrainingConfig.loss,
             "set eta in the model's config, so that its decisions use the loss's measure too",
@@ -65,10 +70,14 @@ def fit_head(
         for step in range(steps):
             optimiser.param_groups[0]["lr"] = config.backend_rate * (1 - step / steps)
             chosen = torch.randperm(len(examples.targets))[:_BATCH_SIZE]
-            margins = detector.margins(head.score(inputs.select(chosen))[0])
-            loss = cross_entropy if step < config.warm_steps else objective
+            scores, targets = head.score(inputs.select(chosen))[0], examples.targets[chosen]
+            measure = cross_entropy if step < config.warm_steps else objective
+            loss = measure(detector.margins(scores), targets) + l2 * head.penalty()
+            if detector.single_label:
+                # Classes that tie far above "no event" look unlikely, each alone, and would stay.
+                loss += (nn.functional.softplus(scores.logsumexp(1)) * ~targets.any(1)).mean()
             optimiser.zero_grad()
-            (loss(margins, examples.targets[chosen]) + l2 * head.penalty()).backward()
+            loss.backward()
             optimiser.step()
     optimiser.zero_grad()
     require(

@@ -25,7 +25,7 @@ class DetectorModule(LightningModule):
     """Trains a detector from a `ClipDataModule`: back-ends alone if `tuning.epochs` is 0.
 
     The frozen model is finished first and kept. The tuned one replaces it only if it ranks the
-    validation clips better. After `fit`, `figures` holds the validation figures of the one kept.
+    validation clips better. The figures of the one kept end up in `detector.validation`.
     """
 
     def __init__(
@@ -35,7 +35,6 @@ class DetectorModule(LightningModule):
         self.detector, self.config, self.seed = detector, config or TrainingConfig(), seed
         self.objective = Objective(self.config)
         self.ranking = Ranking(len(detector.labels))
-        self.figures: dict[str, float] = {}
         # What a checkpoint needs beside the weights: L2 by head, the frozen model, the best epoch.
         self.progress: dict[str, Any] = {}
 
@@ -62,8 +61,8 @@ class DetectorModule(LightningModule):
         fit_extractor(detector.extractor, waveforms, self.config.em, self.seed)
         self.progress = {"l2": {}, "best_score": -1.0, "best_epoch": -1}
         unaware_heads = self._fit_heads()
-        self.progress |= {"frozen": self._snapshot(), "frozen_figures": self.figures}
-        room_to_gain = self.figures.get("average_precision", 1) < 1
+        self.progress |= {"frozen": self._snapshot(), "frozen_figures": self.detector.validation}
+        room_to_gain = self.detector.validation.get("average_precision", 1) < 1
         if self.config.tuning.epochs and room_to_gain and len(data.validation) >= _LEAST_VALIDATION:
             detector.heads.load_state_dict(unaware_heads)
             detector.train()
@@ -84,7 +83,7 @@ class DetectorModule(LightningModule):
             if len(data.validation) >= _LEAST_VALIDATION:
                 calibrate(detector, validation)
             with torch.no_grad():
-                self.figures = self._measure(
+                self.detector.validation = self._measure(
                     detector.score(validation.embeddings), validation.targets
                 )
         unaware_heads = copy.deepcopy(detector.heads.state_dict())
@@ -187,10 +186,10 @@ class DetectorModule(LightningModule):
         self.detector.eval().load_state_dict(self.progress.get("best") or self._snapshot())
         self._fit_heads()
         frozen = self.progress["frozen_figures"]
-        before, after = frozen["average_precision"], self.figures["average_precision"]
+        before, after = frozen["average_precision"], self.detector.validation["average_precision"]
         if not after > before:
             self.detector.load_state_dict(self.progress["frozen"])
-            self.figures = frozen
+            self.detector.validation = frozen
         kept = "tuned" if after > before else "frozen"
         note(
             f"Validation average precision: {before:.3f} frozen, {after:.3f} tuned; keeping {kept}"

@@ -1,0 +1,123 @@
+"""From a manifest to labelled clips: whole files, excerpts, or blind segments of recordings."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivtorch.data.audio import read_audio
+from ivtorch.data.clips import Clips
+from ivtorch.data.folders import read_each
+from ivtorch.data.manifest import SEGMENT_SECONDS, Entry, Manifest
+from ivtorch.errors import require
+
+LONGEST_CLIP = 1200
+"""Seconds that one set of labels without times may cover."""
+# A longer stretch whose labels hold throughout, being timed or none, is cut into segments.
+_LONGEST_UNCUT = 30
+# A segment has a label if it holds this many seconds of the event, or half of it.
+_LEAST_OVERLAP = 0.25
+# With fewer recordings and no groups, validation takes stretches of them instead.
+_LEAST_SOURCES = 5
+
+
+class _Clip(NamedTuple):
+    entry: Entry
+    waveform: Tensor
+
+
+def read_clips(
+    manifest: Manifest, sample_rate: int, skip_bad: bool = False
+) -> tuple[Clips, list[Entry]]:
+    """The clips, and where each is from. Every unusable file is listed before any is left out."""
+    by_file: dict[Path, list[Entry]] = {}
+    for entry in manifest.entries:
+        by_file.setdefault(entry.path.resolve(), []).append(entry)
+    missing = [
+        f"\n  {entry.row}: no such file: {entry.path}"
+        for entry in manifest.entries
+        if entry.row and not entry.path.is_file()
+    ]
+    require(skip_bad or not missing, f"{len(missing)} listed files are missing:{''.join(missing)}")
+
+    def read(entries: list[Entry]) -> list[_Clip]:
+        recording = read_audio(entries[0].path, sample_rate)
+        whole = not manifest.events or not any(entry.timed for entry in entries)
+        clips = list((_excerpts if whole else _segments)(entries, recording, sample_rate))
+        parts = _LEAST_SOURCES if len(by_file) < _LEAST_SOURCES else 1
+        return [
+            _Clip(entry._replace(group=entry.group or _group(entry, n * parts // len(clips))), x)
+            for n, (entry, x) in enumerate(clips)
+        ]
+
+    clips = [clip for _, some in read_each(read, list(by_file.values()), skip_bad) for clip in some]
+    entries = [clip.entry for clip in clips]
+    labels = sorted({label for entry in entries for label in entry.labels})
+    targets = torch.tensor([[float(label in e.labels) for label in labels] for e in entries])
+    require(entries, "no file can be used")
+    waveforms, groups = [clip.waveform for clip in clips], [entry.group for entry in entries]
+    return Clips(waveforms, targets, labels, sample_rate, groups), entries
+
+
+def _group(entry: Entry, part: int) -> str:
+    source, marked, _ = entry.path.stem.partition("__")
+    return source if marked else f"{entry.path} {part}"
+
+
+def stretch(entry: Entry, recording: Tensor, rate: int) -> tuple[int, int]:
+    """The entry's first sample and the one after its last."""
+    start = round((entry.start or 0) * rate)
+    end = len(recording) if entry.end is None else max(start + 1, round(entry.end * rate))
+    # Annotations often overshoot a little; by much, they are in another unit or of another file.
+    require(
+        start < len(recording) and end <= 1.1 * len(recording) + SEGMENT_SECONDS * rate,
+        f"{entry.row}: {entry.title} lies past the file's end, {len(recording) / rate:.2f} s",
+    )
+    return start, min(end, len(recording))
+
+
+def blind_cuts(start: int, end: int, rate: int) -> Iterator[tuple[int, int]]:
+    """Equal segments, as near `SEGMENT_SECONDS` long as fits."""
+    count = max(1, round((end - start) / rate / SEGMENT_SECONDS))
+    return pairwise(start + (end - start) * n // count for n in range(count + 1))
+
+
+def _excerpts(entries: Sequence[Entry], recording: Tensor, rate: int) -> Iterator[_Clip]:
+    """A clip for each stretch. Rows that name the same one pool their labels."""
+    merged: dict[tuple[int, int], Entry] = {}
+    for entry in entries:
+        known = merged.setdefault(place := stretch(entry, recording, rate), entry)
+        require(known.group == entry.group, f"{entry.row}: {entry.title} is in two groups")
+        merged[place] = known._replace(labels=tuple({*known.labels, *entry.labels}))
+    for (start, end), entry in sorted(merged.items()):
+        seconds = (end - start) / rate
+        if seconds > _LONGEST_UNCUT and (entry.timed or not entry.labels):
+            for first, last in blind_cuts(start, end, rate):
+                piece = entry._replace(start=first / rate, end=last / rate)
+                yield _Clip(piece, recording[first:last].clone())
+        else:
+            require(
+                seconds <= LONGEST_CLIP,
+                f"{entry.path}: lasts {seconds:.0f} s, and a clip may last {LONGEST_CLIP} s; "
+                "give its labels a start and an end in a manifest",
+            )
+            yield _Clip(entry, recording[start:end].clone() if entry.timed else recording)
+
+
+def _segments(entries: Sequence[Entry], recording: Tensor, rate: int) -> Iterator[_Clip]:
+    """The whole recording, cut without regard to its events, which then label the pieces."""
+    groups = {entry.group for entry in entries} - {""}
+    require(len(groups) <= 1, f"{entries[0].row}: {entries[0].name} is in several groups")
+    onsets, offsets = np.array([stretch(entry, recording, rate) for entry in entries]).T
+    needed = np.minimum(_LEAST_OVERLAP * rate, (offsets - onsets) / 2)
+    for start, end in blind_cuts(0, len(recording), rate):
+        heard = np.flatnonzero(np.minimum(offsets, end) - np.maximum(onsets, start) >= needed)
+        labels = tuple({label for index in heard.tolist() for label in entries[index].labels})
+        piece = entries[0]._replace(
+            labels=labels, start=start / rate, end=end / rate, group=max(groups, default="")
+        )
+        yield _Clip(piece, recording[start:end])

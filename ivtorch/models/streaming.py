@@ -1,0 +1,67 @@
+"""One i-vector for each of many recordings of any length, in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from ivtorch.errors import InputError
+from ivtorch.functional.batches import map_batches, pad
+from ivtorch.models.extractor import Extractor
+from ivtorch.models.gmm import Statistics
+
+# A longer recording is aligned in parts, whose statistics add up.
+_PART_SECONDS = 200
+
+
+def extract_each(
+    extractor: Extractor, recordings: Iterable[Iterable[Tensor]]
+) -> Iterator[Tensor | InputError]:
+    """For each recording, given in pieces: its i-vector, or the error that reading it raised."""
+    size = _PART_SECONDS * extractor.config.sample_rate
+    short: list[Tensor] = []
+    for pieces in recordings:
+        parts = _parts(pieces, size)
+        try:
+            first, second = next(parts), next(parts, None)
+            result = None if second is None else _long(extractor, chain([first, second], parts))
+        except InputError as error:
+            yield from _short(extractor, short)
+            yield error
+            continue
+        if result is None:
+            short.append(first)
+        if result is not None or sum(map(len, short)) >= size:
+            yield from _short(extractor, short)
+        if result is not None:
+            yield result
+    yield from _short(extractor, short)
+
+
+def _parts(pieces: Iterable[Tensor], size: int) -> Iterator[Tensor]:
+    """Parts of `size` samples; the last takes the remainder too."""
+    pending: list[Tensor] = []
+    for piece in pieces:
+        pending.append(piece)
+        while sum(map(len, pending)) >= 2 * size:
+            joined = torch.cat(pending)
+            yield joined[:size]
+            pending = [joined[size:]]
+    yield torch.cat(pending)
+
+
+@torch.no_grad()
+def _short(extractor: Extractor, waiting: list[Tensor]) -> list[Tensor]:
+    """The i-vectors of the waiting clips, which then wait no longer."""
+    ivectors = map_batches(lambda *batch: extractor(*batch).cpu(), waiting, extractor.device)
+    waiting.clear()
+    return ivectors
+
+
+@torch.no_grad()
+def _long(extractor: Extractor, parts: Iterable[Tensor]) -> Tensor:
+    aligned = (list(extractor.align(*pad([part], extractor.device), None)) for part in parts)
+    total = reduce(lambda left, right: list(map(Statistics.plus, left, right)), aligned)
+    return extractor.vectors(total)[0].cpu()

@@ -1,0 +1,82 @@
+"""From labelled files to a saved detector."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ivtorch.command import parse_config
+from ivtorch.config import DetectorConfig
+from ivtorch.data.audio import read_audio
+from ivtorch.data.folders import read_each
+from ivtorch.data.manifest import Timing, list_labelled
+from ivtorch.data.recordings import Audio, list_audio
+from ivtorch.data.segments import blind_cuts, read_clips
+from ivtorch.detector import Detector
+from ivtorch.errors import require
+from ivtorch.models.extractor import Extractor
+from ivtorch.progress import note
+from ivtorch.saving import require_free, save
+from ivtorch.training.fit import check_config, fit_detector, with_task
+
+
+def train(
+    data: str | Path,
+    out: str | Path | None = None,
+    config: DetectorConfig | str | Path | None = None,
+    seed: int = 0,
+    *,
+    backend: str | type | None = None,
+    unlabelled: Audio = (),
+    extractor: Extractor | None = None,
+    skip_bad: bool = False,
+    root: Path | None = None,
+    timing: Timing = "auto",
+) -> Detector:
+    """Run EM, tune, and set thresholds. The held-out figures are in `detector.validation`.
+
+    Args:
+        data: A folder of class folders, or a manifest.
+        out: A new folder to save the model in.
+        config: Or a YAML file of it. By default, `multistream`.
+        seed: Of everything random.
+        backend: A class, or its path, in place of the config's back-end.
+        unlabelled: More audio for the UBMs and the matrices.
+        extractor: A trained one to start from, in place of the config's streams and of EM.
+        skip_bad: Leave out files that cannot be read, instead of stopping.
+        root: Where a manifest's paths start, if not beside it.
+        timing: Whether a manifest's times mark events or cut excerpts.
+    """
+    if isinstance(config, str | Path):
+        config = parse_config(DetectorConfig, [f"--config={config}"])[0]
+    config = (config or DetectorConfig()).with_backend(backend)
+    extra = list_audio(unlabelled)
+    if extractor is not None:
+        require(not extra, "unlabelled audio is for EM, which a reused extractor skips")
+        streams, rate = extractor.config.streams, extractor.config.sample_rate
+        config = replace(config, model=replace(config.model, streams=streams, sample_rate=rate))
+    require(0 <= seed < 2**32, "the seed must be 0 to 4,294,967,295")
+    if out is not None:
+        require_free(Path(out))
+    manifest = list_labelled(Path(data), root, timing)
+    check_config(config)
+
+    rate = config.model.sample_rate
+    clips, _ = read_clips(manifest, rate, skip_bad)
+    require(clips.labels, f"{data}: no clip has a label")
+    paths = list(dict.fromkeys(entry.path for entry in extra))
+    more = [
+        recording[start:end]
+        for _, recording in read_each(lambda path: read_audio(path, rate), paths, skip_bad)
+        for start, end in blind_cuts(0, len(recording), rate)
+    ]
+    model = with_task(config.model, clips)
+    if manifest.events:
+        note("The times mark events: recordings are cut into blind segments, the rest background")
+    elif any(entry.timed for entry in manifest.entries):
+        note("The times cut excerpts: audio outside them is not used")
+    sources = len(set(clips.groups or ()))
+    note(f"{len(clips)} clips from {sources} sources, {len(clips.labels)} labels: {model.task}")
+
+    detector = fit_detector(clips, model, config.training, seed, extractor, more)
+    if out is not None:
+        save(detector, out)
+    return detector
