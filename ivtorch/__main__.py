@@ -1,0 +1,3 @@
+from ivtorch.cli import main
+
+main()

@@ -1,0 +1,18 @@
+"""The `ivtorch` command. Options are parsed before torch is imported, so help comes at once."""
+
+import io
+import sys
+from collections.abc import Sequence
+
+from ivtorch.cli.options import parse_options
+from ivtorch.errors import clean_exit
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = parse_options(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    with clean_exit():
+        from ivtorch.cli import commands
+
+        getattr(commands, options.command.replace("-", "_"))(options)

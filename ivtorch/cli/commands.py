@@ -1,0 +1,108 @@
+"""What each command does. Each imports only what it needs, for a quick start."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import ivtorch
+from ivtorch import inference
+from ivtorch.data.recordings import stream_each
+from ivtorch.errors import InputError, require
+from ivtorch.progress import note
+from ivtorch.report.output import claim_folder, unused_path
+from ivtorch.report.text import print_table, printable, write_rows
+from ivtorch.report.vectors import claim_vector_file, write_vectors
+
+
+def train(options: Namespace) -> None:
+    from ivtorch.command import parse_config
+
+    config, _ = parse_config(ivtorch.DetectorConfig, options.configs + options.settings)
+    require(
+        options.extractor or not options.features,
+        "--features is for loading a model; a new stream is named in model.streams",
+    )
+    detector = ivtorch.train(
+        options.data,
+        options.out,
+        config,
+        options.seed,
+        backend=options.backend,
+        unlabelled=options.unlabelled,
+        extractor=options.extractor and ivtorch.load_extractor(options.extractor, options.features),
+        skip_bad=options.skip_bad,
+        root=options.root,
+        timing=options.timing,
+    )
+    if detector.validation:
+        title = f"Validation, {detector.config.task}"
+        print_table(title, ["metric", "value"], detector.validation.items())
+    else:
+        print(f"No validation figures ({detector.config.task}): too few sources to hold any out")
+    note(f"Saved {options.out}")
+
+
+def tag(options: Namespace) -> None:
+    detector = _load(options)
+    with _going_on() as report:
+        results = inference.tag(detector, options.audio, report, options.root)
+        write_rows(sys.stdout, [["path", "labels", *detector.labels]])
+        write_rows(sys.stdout, ([r.path, ";".join(r.labels), *r.scores.values()] for r in results))
+
+
+def detect(options: Namespace) -> None:
+    detector = _load(options)
+    for folder in filter(None, (options.audacity, options.plot)):
+        claim_folder(folder, [])
+    with _going_on() as report:
+        results = inference.detect(detector, options.audio, report, options.root)
+        write_rows(sys.stdout, [["filename", "onset", "offset", "event_label", "score"]], "\t")
+        for path, events, scan, entry in results:
+            rows = ((path, round(e.onset, 3), round(e.offset, 3), e.label, e.score) for e in events)
+            write_rows(sys.stdout, rows, "\t")
+            if options.audacity:
+                lines = (f"{e.onset:.3f}\t{e.offset:.3f}\t{printable(e.label)}\n" for e in events)
+                file = unused_path(options.audacity / entry.path.stem, ".txt")
+                file.write_text("".join(lines), encoding="utf-8")
+            if options.plot:
+                from ivtorch.report.timeline import plot_timeline
+
+                file, rate = (
+                    unused_path(options.plot / entry.path.stem, ".png"),
+                    detector.config.sample_rate,
+                )
+                for pieces in stream_each([entry], rate):
+                    plot_timeline(scan, pieces, rate, file, entry.title, entry.start or 0)
+
+
+def embed(options: Namespace) -> None:
+    extractor = ivtorch.load_extractor(options.model, options.features)
+    claim_vector_file(options.out)
+    with _going_on() as report:
+        if vectors := inference.embed(extractor, options.audio, report, options.root):
+            write_vectors(vectors, options.out)
+
+
+def evaluate(options: Namespace) -> None:
+    ivtorch.evaluate(
+        _load(options), options.data, options.out, options.skip_bad, options.root, options.timing
+    ).print()
+    note(f"Wrote {options.out}")
+
+
+def _load(options: Namespace) -> "ivtorch.Detector":
+    return ivtorch.load(options.model, options.backend, options.features)
+
+
+@contextmanager
+def _going_on() -> Iterator[Callable[[InputError], None]]:
+    """Report each bad file as it comes, and fail once the rest are done."""
+    faults = []
+
+    def report(error: InputError) -> None:
+        faults.append(error)
+        note(f"error: {printable(str(error))}")
+
+    yield report
+    require(not faults, f"{len(faults)} of the files could not be used")
