@@ -27,6 +27,7 @@ from ivtorch.metrics import F1, Ranking
 from ivtorch.progress import track
 from ivtorch.report.text import Cell, print_table
 from ivtorch.training import ClipDataModule
+from ivtorch.waveforms import Waveform, loaded
 
 
 class CNN(nn.Module):
@@ -50,7 +51,7 @@ class CNN(nn.Module):
         return scores.logsumexp(1) - torch.tensor(scores.shape[1]).log()
 
     @torch.no_grad()
-    def score_each(self, waveforms: Sequence[Tensor]) -> Tensor:
+    def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         return torch.stack(map_batches(self.eval(), waveforms))
 
 
@@ -61,11 +62,10 @@ def fit(clips: Clips, epochs: int, seed: int) -> tuple[CNN, Tensor]:
     network, validation = CNN(clips.sample_rate, len(clips.labels)), data.validation
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, epochs * data.steps_per_epoch)
-    loader, best = data.train_dataloader(), (-1.0, network)
+    best = -1.0, network
     for epoch in track(range(epochs), "CNN"):
-        loader.sampler.set_epoch(epoch)  # type: ignore[attr-defined]
-        for waveforms, targets in loader:
-            scores = network.train()(*pad(waveforms))
+        for waveforms, targets in data.epoch(epoch):
+            scores = network.train()(*pad([loaded(waveform) for waveform in waveforms]))
             optimiser.zero_grad()
             nn.functional.binary_cross_entropy_with_logits(scores, targets).backward()
             optimiser.step()

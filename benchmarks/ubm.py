@@ -14,6 +14,7 @@ from ivtorch.features import MFCC
 from ivtorch.functional.batches import map_batches
 from ivtorch.models import GMM
 from ivtorch.report.text import print_table
+from ivtorch.waveforms import Waveform
 
 
 def best_time(work: Callable[[], object]) -> float:
@@ -25,7 +26,7 @@ def best_time(work: Callable[[], object]) -> float:
     return min(times)
 
 
-def compare(waveforms: list[torch.Tensor], cepstra: int, components: int) -> list[str | float]:
+def compare(waveforms: list[Waveform], cepstra: int, components: int) -> list[str | float]:
     features = MFCC(cepstra=cepstra)
     frames = torch.cat(map_batches(lambda *batch: features(*batch)[0], waveforms))
     gmm = GMM(components, frames.shape[1])

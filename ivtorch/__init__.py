@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ivtorch.backends.check import check_backend as check_backend
     from ivtorch.config import DetectorConfig as DetectorConfig
+    from ivtorch.config import Resources as Resources
     from ivtorch.detector import Detector as Detector
     from ivtorch.errors import InputError as InputError
     from ivtorch.evaluation import evaluate as evaluate
@@ -24,6 +25,7 @@ _HOMES = {
     "Detector": "detector",
     "DetectorConfig": "config",
     "InputError": "errors",
+    "Resources": "config",
     "check_backend": "backends.check",
     "detect": "inference",
     "embed": "inference",

@@ -1,11 +1,13 @@
 """Every setting of a model and of its training. The defaults are the `multistream` model."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from ivtorch.errors import require
 from ivtorch.plugins import class_path
 
+MEMORY_GB = 0.75
 MFCC, PATCHES = "ivtorch.features.MFCC", "ivtorch.features.Patches"
 
 
@@ -161,7 +163,9 @@ class TuningConfig:
     Args:
         epochs: The most to run; 0 leaves the extractor as EM fitted it.
         epoch_clips: An epoch is one pass over the training clips, or this many if that is fewer.
-        batch_size: Clips in a step.
+        batch_size: Clips in a step, over all ranks.
+        pass_seconds: A rank with more audio in a step works through it in parts, twice. That
+            bounds its memory and leaves the gradient exact.
         patience: Stop after this many epochs without a better validation score.
         feature_rate: Adam's rate for a feature module that has parameters.
         ubm_rate: Adam's rate for the UBMs.
@@ -173,6 +177,7 @@ class TuningConfig:
     epochs: int = 5
     epoch_clips: int = 576
     batch_size: int = 32
+    pass_seconds: float = 640.0
     patience: int = 3
     feature_rate: float = 1e-3
     ubm_rate: float = 1e-2
@@ -197,6 +202,7 @@ class TrainingConfig:
         warm_steps: Steps of a back-end on fixed vectors with cross-entropy alone.
         loss_steps: Steps that follow, with the loss.
         backend_rate: Adam's rate in those steps.
+        backend_windows: Back-ends are fitted on clips with up to this many windows in all.
         l2: Penalties on a back-end's weights, to choose from on the validation clips.
         folds: One of this many folds, split by source, is held out for validation.
         background: Whether back-ends also see steady noise, alone and around training clips.
@@ -210,6 +216,7 @@ class TrainingConfig:
     warm_steps: int = 250
     loss_steps: int = 50
     backend_rate: float = 0.02
+    backend_windows: int = 80_000
     l2: list[float] = field(default_factory=lambda: [3e-4, 3e-3])
     folds: int = 5
     background: bool = True
@@ -218,7 +225,7 @@ class TrainingConfig:
 
     def __post_init__(self) -> None:
         self.loss = class_path(self.loss)
-        _require_positive(self, "backend_rate")
+        _require_positive(self, "backend_rate", "backend_windows")
         require(self.folds >= 2, "folds must be at least 2")
         require(self.l2 and min(self.l2) >= 0, "l2 needs one or more values from zero up")
         steps = (self.warm_steps, self.loss_steps)
@@ -241,3 +248,24 @@ class DetectorConfig:
         """With another back-end, if one is named."""
         path = class_path(backend or self.model.backend)
         return replace(self, model=replace(self.model, backend=path))
+
+
+@dataclass
+class Resources:
+    """What a job runs on.
+
+    Args:
+        devices: GPUs, or else CPU processes, on each node. By default one, or `torchrun`'s.
+        trainer: Other arguments of Lightning's `Trainer`, as in `--trainer.num_nodes 2`.
+        work: A folder for the cache and checkpoints, which is kept. By default they lie with
+            the output until the job ends.
+        memory_gb: The most that a rank holds of audio, and again of features or statistics.
+    """
+
+    devices: int | list[int] | Literal["auto"] | None = None
+    trainer: dict[str, Any] = field(default_factory=dict)
+    work: Path | None = None
+    memory_gb: float = MEMORY_GB
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        return self.trainer | ({} if self.devices is None else {"devices": self.devices})

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from ivtorch.backends.head import Head, View
 from ivtorch.config import ModelConfig
 from ivtorch.errors import require
+from ivtorch.functional.batches import map_batches
 from ivtorch.functional.decisions import competing_margins
 from ivtorch.models.extractor import Embeddings, Extractor
+from ivtorch.waveforms import Waveform
 
 
 class Detector(nn.Module):
@@ -55,9 +57,10 @@ class Detector(nn.Module):
         return self.score(self.extractor.embed(waveforms, lengths))
 
     @torch.no_grad()
-    def score_each(self, waveforms: Sequence[Tensor]) -> Tensor:
+    def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         """The scores, on the CPU, of any number of clips of any lengths."""
-        return self.score(self.extractor.embed_each(waveforms)).cpu()
+        rows = map_batches(lambda *batch: self(*batch).cpu(), waveforms, self.extractor.device)
+        return torch.stack(rows) if rows else torch.zeros(0, len(self.labels))
 
     def score(self, embeddings: Embeddings) -> Tensor:
         return self.fuse([head(embeddings) for head in self.each_head()]) - self.thresholds

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
+from ivtorch import ranks
 from ivtorch.errors import require
 from ivtorch.functional.product import as_float64
 from ivtorch.progress import track
@@ -47,12 +48,11 @@ def accumulate(measure: Callable[[Batch], Sums], batches: Iterable[Batch], empty
     total: Sums = {}
     for batch in batches:
         for name, value in measure(batch).items():
-            total[name] = total[name] + value if name in total else value
-    total = {name: as_float64(x).contiguous() for name, x in (total or measure(empty)).items()}
-    if distributed.is_available() and distributed.is_initialized():
-        for value in total.values():
-            distributed.all_reduce(value)
-    return total
+            total[name] = total[name].add_(value) if name in total else as_float64(value).clone()
+    return {
+        name: ranks.sum_(as_float64(value).contiguous())
+        for name, value in (total or measure(empty)).items()
+    }
 
 
 @torch.no_grad()
@@ -66,12 +66,17 @@ def em_step(model: EMModel[Batch], batches: Iterable[Batch]) -> Tensor:
 
 @torch.no_grad()
 def fit_em(
-    model: EMModel[Batch], batches: Iterable[Batch], iterations: int, seed: int = 0
+    model: EMModel[Batch],
+    batches: Iterable[Batch],
+    iterations: int,
+    seed: int = 0,
+    keep: Callable[[dict[str, Tensor]], None] = lambda state: None,
 ) -> list[float]:
     """Iterate until the model has had `iterations` in all, and return each new objective.
 
     The count is saved with the model, so a second call repeats nothing. Under
     `torch.distributed` every rank makes this call, with its own share of the batches.
+    `keep` is given the model's state after each iteration.
     """
     require(
         not isinstance(batches, Iterator),
@@ -80,5 +85,8 @@ def fit_em(
     remaining = range(int(model.em_iterations), iterations)
     if remaining and remaining.start == 0:
         model.initialise(batches, torch.Generator().manual_seed(seed))
-    objectives = [em_step(model, batches) for _ in track(remaining, f"EM, {type(model).__name__}")]
+    objectives = []
+    for _ in track(remaining, f"EM, {type(model).__name__}"):
+        objectives.append(em_step(model, batches))
+        keep(model.state_dict())
     return [float(objective) for objective in objectives]

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import Timing, list_labelled
 from ivtorch.data.segments import read_clips
 from ivtorch.data.tables import distinct_labels
@@ -20,6 +21,7 @@ from ivtorch.report.output import claim_folder
 from ivtorch.report.results import SUMMARY
 from ivtorch.report.text import Cell, print_table, write_csv
 from ivtorch.scanning import scan_waveforms
+from ivtorch.workspace import Workspace
 
 OUTPUTS = ["metrics.csv", "mistakes.csv", "det.png", "precision_recall.png"]
 _BY_CLASS = ["precision", "recall", "f1", "average_precision", "eer"]
@@ -95,7 +97,8 @@ def evaluate(
         note(f"Counted as background, since the model lacks them: {', '.join(map(repr, unknown))}")
     folder = None if out is None else claim_folder(Path(out), OUTPUTS)
 
-    clips, entries = read_clips(manifest, detector.config.sample_rate, skip_bad)
+    holder = AudioHolder(detector.config.sample_rate, Workspace())
+    clips, entries = read_clips(manifest, holder, skip_bad)
     scans = scan_waveforms(detector, track(clips.waveforms, "Scoring"))
     scores, decisions = map(torch.stack, zip(*((s.scores, s.present) for s in scans), strict=True))
     targets = torch.tensor([[label in e.labels for label in detector.labels] for e in entries])

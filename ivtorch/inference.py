@@ -12,7 +12,7 @@ from ivtorch.data.recordings import Audio, list_audio, stream_each
 from ivtorch.detector import Detector
 from ivtorch.errors import InputError
 from ivtorch.models.extractor import Extractor
-from ivtorch.models.streaming import extract_each
+from ivtorch.models.streaming import extract_streamed
 from ivtorch.scanning import Scan, scan_each
 
 Model = TypeVar("Model", Detector, Extractor)
@@ -64,7 +64,7 @@ def embed(
 ) -> dict[str, Tensor]:
     """Each file's i-vector: those of all streams, each of length one, joined."""
     extractor = model.extractor if isinstance(model, Detector) else model
-    results = _each(extract_each, extractor, list_audio(audio, root), on_error)
+    results = _each(extract_streamed, extractor, list_audio(audio, root), on_error)
     return {entry.title: ivector for entry, ivector in results}
 
 

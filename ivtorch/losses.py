@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
+from ivtorch import ranks
 from ivtorch.errors import require
 from ivtorch.functional.decisions import competing_margins, f_beta, outcome_counts
 
@@ -33,13 +34,8 @@ class MFoM(nn.Module):
         require(average in ("macro", "micro"), f"average must be macro or micro, not {average!r}")
         require(alpha > 0 and beta > 0, "alpha and beta must be positive")
         require(eta is None or eta > 0, "eta must be positive")
-        self.average, self.beta, self.eta, self.alpha, self.offset = (
-            average,
-            beta,
-            eta,
-            alpha,
-            offset,
-        )
+        self.average, self.beta = average, beta
+        self.eta, self.alpha, self.offset = eta, alpha, offset
 
     def margins(self, scores: Tensor) -> Tensor:
         """`−(α d + offset)`: decide on these. Positive means present."""
@@ -51,18 +47,9 @@ class MFoM(nn.Module):
         require(scores.shape == targets.shape, "scores and targets must both be (clips, classes)")
         accepted = self.margins(scores.float() if scores.itemsize < 4 else scores).sigmoid()
         targets = targets.to(accepted)
-        counts = _over_ranks(outcome_counts(accepted, targets))
+        counts = ranks.sum_with_gradient(outcome_counts(accepted, targets))
         if self.average == "micro":
             return 1 - f_beta(counts.sum(1), self.beta)
         # A class without positives has Fβ = 0 whatever its scores: no gradient, and no share.
         present = (counts[0] + counts[2] > 1e-3).sum()
         return 1 - f_beta(counts, self.beta).sum() / present.clamp(min=1)
-
-
-def _over_ranks(counts: Tensor) -> Tensor:
-    """The sum over ranks, with this rank's gradient scaled to survive DDP's averaging."""
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return counts
-    total = counts.detach().clone()
-    distributed.all_reduce(total)
-    return total + distributed.get_world_size() * (counts - counts.detach())

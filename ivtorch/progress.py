@@ -6,19 +6,23 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from ivtorch import ranks
+
 Item = TypeVar("Item")
 
 
 def bar(description: str, total: int | None = None, items: Iterable[Any] | None = None) -> tqdm:
     """A bar that shows once the work has taken a while; a log file gets few updates."""
     delay, interval = (1, 0.2) if sys.stderr.isatty() else (10, 10)
-    return tqdm(items, description, total, leave=False, delay=delay, mininterval=interval)
+    hidden = not ranks.first()
+    return tqdm(items, description, total, False, delay=delay, mininterval=interval, disable=hidden)
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
     return bar(description, total, items)
 
 
+@ranks.first_only
 def note(message: str) -> None:
     """Print a line without breaking a running bar."""
     tqdm.write(message, file=sys.stderr)

@@ -21,6 +21,7 @@ from ivtorch.detector import Detector
 from ivtorch.errors import InputError, require
 from ivtorch.models.extractor import Extractor
 from ivtorch.plugins import class_path
+from ivtorch.workspace import write_whole
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -75,11 +76,8 @@ def save(detector: Detector, folder: str | Path) -> None:
     staged = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     staged.mkdir(parents=True)
     try:
-        for name, contents in (WEIGHTS, weights), (CONFIG, text.encode(errors="backslashreplace")):
-            with (staged / name).open("wb") as file:
-                file.write(contents)
-                file.flush()
-                os.fsync(file.fileno())
+        write_whole(staged / WEIGHTS, weights)
+        write_whole(staged / CONFIG, text.encode(errors="backslashreplace"))
         if folder.exists():
             folder.rmdir()
         staged.rename(folder)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ivtorch.data.clips import Event
 from ivtorch.detector import Detector
 from ivtorch.errors import InputError
+from ivtorch.waveforms import Waveform, load_ahead
 
 # Spans of one or many recordings are scored together once they add up to this.
 _BATCH_SECONDS = 160
@@ -75,9 +76,9 @@ class _Recording:
     spans: list[tuple[int, Tensor, Tensor]] = field(default_factory=list)
 
 
-def scan_waveforms(detector: Detector, waveforms: Iterable[Tensor]) -> Iterator[Scan]:
+def scan_waveforms(detector: Detector, waveforms: Iterable[Waveform]) -> Iterator[Scan]:
     """A scan of each waveform `(samples,)`, which is at the detector's rate."""
-    for result in scan_each(detector, ([waveform] for waveform in waveforms)):
+    for result in scan_each(detector, load_ahead([waveform] for waveform in waveforms)):
         if isinstance(result, InputError):
             raise result
         yield result

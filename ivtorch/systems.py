@@ -3,18 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal, Protocol
 
-import torch
 from torch import Tensor
 
 from ivtorch.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
-from ivtorch.config import DetectorConfig
+from ivtorch.config import DetectorConfig, Resources
 from ivtorch.data.clips import Clips
+from ivtorch.detector import Detector
 from ivtorch.errors import require
-from ivtorch.models import Extractor, Stream
+from ivtorch.functional.randomness import seeded
+from ivtorch.models import Extractor
 from ivtorch.models.fitting import fit_extractor
 from ivtorch.training.fit import check_config, fit_detector
+from ivtorch.training.launch import Machine
+from ivtorch.waveforms import Waveform
+from ivtorch.workspace import Workspace
 
 SystemName = Literal[
     "hmm", "svm-linear", "svm-gaussian", "mfom", "mfom-gaussian", "mfom-end-to-end", "multistream"
@@ -22,18 +27,19 @@ SystemName = Literal[
 
 
 class System(Protocol):
-    def score_each(self, waveforms: Sequence[Tensor]) -> Tensor:
+    def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         """`(N, K)`, positive meaning present."""
 
 
 @dataclass
-class SystemsConfig:
+class SystemsConfig(Resources):
     """What every recipe's config holds.
 
     Args:
         systems: Those to compare.
         seed: Of everything random.
         backend: A back-end's class path, for `mfom`, `mfom-end-to-end` and `multistream`.
+        out: The results folder; by default a new one under `results/`.
         paper: The extractor of all but `multistream`, and the training of the `mfom` systems.
         multistream: The default model.
         hmm: The HMM baseline.
@@ -43,6 +49,7 @@ class SystemsConfig:
     systems: list[SystemName] = field(default_factory=list)
     seed: int = 0
     backend: str | None = None
+    out: Path | None = None
     paper: DetectorConfig = field(default_factory=DetectorConfig)
     multistream: DetectorConfig = field(default_factory=DetectorConfig)
     hmm: HMMConfig = field(default_factory=HMMConfig)
@@ -57,35 +64,43 @@ class SystemsConfig:
             check_config(config.with_backend(self.backend))
 
 
+@dataclass
 class Systems:
-    """Fits systems to one training set. Those from the paper share one extractor."""
+    """Fits systems to one training set, on all ranks. Those from a paper share one extractor."""
 
-    def __init__(
-        self, config: SystemsConfig, clips: Clips, ubm_waveforms: Sequence[Tensor] | None = None
-    ) -> None:
-        self.config, self.clips, self.ubm_waveforms = config, clips, ubm_waveforms
+    config: SystemsConfig
+    clips: Clips
+    ubm_waveforms: Sequence[Waveform] | None
+    machine: Machine
+    workspace: Workspace
 
     @cached_property
     def _paper_extractor(self) -> Extractor:
         return self._fit_extractor(self.config.paper)
 
+    def _new_extractor(self, config: DetectorConfig) -> Extractor:
+        with seeded(self.config.seed):
+            extractor = Extractor(replace(config.model, sample_rate=self.clips.sample_rate))
+        return extractor.eval().to(self.machine.device)
+
     def _fit_extractor(self, config: DetectorConfig) -> Extractor:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(self.config.seed)
-            extractor = Extractor(replace(config.model, sample_rate=self.clips.sample_rate)).eval()
-        waveforms, seed = self.clips.waveforms, self.config.seed
-        fit_extractor(extractor, waveforms, config.training.em, seed, self.ubm_waveforms)
+        extractor, em, seed = self._new_extractor(config), config.training.em, self.config.seed
+        fit_extractor(extractor, self.clips.waveforms, em, seed, self.ubm_waveforms, self.workspace)
         return extractor
 
     def fit(self, name: SystemName) -> System:
         config, clips = self.config, self.clips
         if name == "hmm":
-            features = Stream(config.paper.model.streams[0], clips.sample_rate).features
-            return HMMSystem(features, config.hmm, config.seed).fit(clips)
+            stream = next(iter(self._new_extractor(config.paper)))
+            return HMMSystem(stream, config.hmm, config.seed).fit(clips)
         if name in ("svm-linear", "svm-gaussian"):
             kernel: Literal["linear", "gaussian"] = "linear" if name == "svm-linear" else "gaussian"
-            return SVMSystem(self._paper_extractor, kernel, config.svm, config.seed).fit(clips)
+            embed = self._paper_extractor.extract_each
+            return SVMSystem(embed, kernel, config.svm, config.seed).fit(clips)
+        return self._fit_detector(name).to(self.machine.device)
 
+    def _fit_detector(self, name: SystemName) -> Detector:
+        config = self.config
         if name == "multistream":
             chosen = config.multistream.with_backend(config.backend)
             extractor = self._fit_extractor(chosen) if self.ubm_waveforms else None
@@ -96,4 +111,13 @@ class Systems:
             model = replace(model, backend="ivtorch.backends.GaussianKernel", backend_args={})
         if name in ("mfom", "mfom-gaussian"):
             training = replace(training, tuning=replace(training.tuning, epochs=0))
-        return fit_detector(clips, model, training, config.seed, extractor)
+        return fit_detector(
+            self.clips,
+            model,
+            training,
+            config.seed,
+            extractor,
+            (),
+            self.machine.trainer,
+            self.workspace,
+        )

@@ -1,32 +1,33 @@
 """Huang et al.'s mixed-data experiment: one-second events in five seconds of noise."""
 
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ivtorch.command import recipe_config
+from ivtorch import ranks
 from ivtorch.data.audio import RawFormat
 from ivtorch.data.bank import Bank, read_bank
 from ivtorch.data.clips import Clips, Event
 from ivtorch.data.esc50 import list_esc50
-from ivtorch.data.folders import ClassFile, class_files, read_folder
+from ivtorch.data.folders import ClassFile, class_files
+from ivtorch.data.holding import AudioHolder
 from ivtorch.data.mixing import plan_mixtures
+from ivtorch.data.recordings import list_audio
+from ivtorch.data.segments import read_unlabelled
 from ivtorch.data.synthetic import synthetic_bank
 from ivtorch.detector import Detector
-from ivtorch.errors import clean_exit, require
+from ivtorch.errors import require
+from ivtorch.experiment import Run, run_recipe
 from ivtorch.metrics import F1, EventF1, SegmentF1
 from ivtorch.progress import note
 from ivtorch.report.figures import plot_f1_averages, plot_f1_by_class
-from ivtorch.report.output import claim_folder, unused_path
-from ivtorch.report.results import Results
 from ivtorch.scanning import scan_waveforms
-from ivtorch.systems import System, Systems, SystemsConfig
+from ivtorch.systems import System, SystemsConfig
 
 DEFAULTS = Path(__file__).parents[1] / "configs" / "mixed_snr.yaml"
-OUTPUTS = ["config.yaml", "results.csv", "figure3_f1_by_class.png", "figure4_f1_averages.png"]
+FIGURES = ["figure3_f1_by_class.png", "figure4_f1_averages.png"]
 
 
 @dataclass
@@ -61,7 +62,6 @@ class Config(SystemsConfig):
         sample_rate: Of the mixtures, unless a noise has a lower one.
         snrs: In decibels.
         segments: At each SNR, half of them for training.
-        out: The results folder; by default a new one under `results/`.
     """
 
     events: Path | None = None
@@ -73,7 +73,6 @@ class Config(SystemsConfig):
     sample_rate: int = 16000
     snrs: list[float] = field(default_factory=list)
     segments: int = 1374
-    out: Path | None = None
 
 
 def load_bank(config: Config) -> tuple[Bank, str]:
@@ -95,53 +94,43 @@ def evaluate(system: System, test: Clips, truth: list[list[Event]]) -> list[dict
     """The clip-level figures and, from a system with windows, those of its onsets and offsets."""
     f1 = F1(len(test.labels))
     if not (isinstance(system, Detector) and system.config.window):
-        return [f1(system.score_each(test.waveforms), test.targets)]
-    scans = list(scan_waveforms(system, test.waveforms))
+        return [f1(ranks.shared_rows(system.score_each, test.waveforms), test.targets)]
+    scans = ranks.shared_list(lambda mine: list(scan_waveforms(system, mine)), test.waveforms)
     figures = [f1(torch.stack([scan.present for scan in scans]), test.targets)]
     timed = {"segment_f1": SegmentF1(test.labels), "event_f1": EventF1(test.labels)}
     for name, metric in timed.items():
         for scan, events in zip(scans, truth, strict=True):
             metric.update(scan.events(), events)
-        figures += [{name: metric.compute()[part]} for part in ("f1", "macro_f1")]
+        with ranks.alone():
+            figures += [{name: metric.compute()[part]} for part in ("f1", "macro_f1")]
     return figures
 
 
-def main() -> None:
-    config, resolved = recipe_config(Config, DEFAULTS, __doc__)
-    config.check()
+def main(config: Config, run: Run) -> None:
     require(config.snrs and all(abs(snr) <= 100 for snr in config.snrs), "snrs must be ±100 dB")
     bank, name = load_bank(config)
     train, test = plan_mixtures(bank, config.segments, config.seed)
     ubm_audio = None
     if config.ubm_audio:
-        ubm_audio = read_folder(config.ubm_audio, bank.sample_rate, config.raw, config.skip_bad)
-    out = claim_folder(config.out or unused_path(Path("results", "mixed_snr")), OUTPUTS)
-    config_file, table, figure3, figure4 = (out / file for file in OUTPUTS)
-    config_file.write_text(f"# {name!r}, {bank.sample_rate} Hz\n{resolved}", encoding="utf-8")
+        paths = [entry.path for entry in list_audio(config.ubm_audio)]
+        holder = AudioHolder(bank.sample_rate, run.workspace)
+        ubm_audio = read_unlabelled(paths, holder, config.skip_bad, config.raw)
+    run.begin(FIGURES, f"{name}, {bank.sample_rate} Hz")
     note(f"Mixing {name} at {bank.sample_rate} Hz: {', '.join(bank.labels)}")
 
-    results = Results()
     for snr in dict.fromkeys(config.snrs):
         condition, test_clips = f"{snr:g}dB", test.clips(snr)
-        systems = Systems(config, train.clips(snr), ubm_audio)
-        for system in config.systems:
-            start = time.perf_counter()
-            for figures in evaluate(systems.fit(system), test_clips, test.events()):
-                results.add(system, condition, bank.labels, figures)
-            results.write(table)
-            score = results.mean(system=system, condition=condition, metric="macro_f1")
-            note(
-                f"{condition} {system}: macro-F1 {score:.3f} ({time.perf_counter() - start:.0f} s)"
-            )
+        systems = run.systems(train.clips(snr), ubm_audio)
+        for system, fitted in run.fit_each(systems, condition, "macro_f1"):
+            for figures in evaluate(fitted, test_clips, test.events()):
+                run.results.add(system, condition, bank.labels, figures)
 
     title = f"{name}, seed {config.seed}"
     for metric in ("macro_f1", "segment_f1", "event_f1"):
-        results.print(metric, title)
-    plot_f1_by_class(results, figure3, title)
-    plot_f1_averages(results, figure4, title)
-    note(f"Wrote {out}")
+        run.results.print(metric, title)
+    plot_f1_by_class(run.results, run.out / FIGURES[0], title)
+    plot_f1_averages(run.results, run.out / FIGURES[1], title)
 
 
 if __name__ == "__main__":
-    with clean_exit():
-        main()
+    run_recipe(Config, DEFAULTS, __doc__, main)

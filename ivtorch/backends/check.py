@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ivtorch.errors import InputError, require
+from ivtorch.functional.randomness import seeded
 from ivtorch.plugins import class_path, construct
 
 _FEATURES, _CLASSES, _CLIPS = 12, 3, 48
@@ -19,8 +20,7 @@ def check_backend(backend: str | type, **arguments: Any) -> None:
         **arguments: For its constructor, beside `in_features` and `num_classes`.
     """
     path = class_path(backend)
-    with torch.random.fork_rng([]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
+    with seeded(0), torch.enable_grad():
         sizes = {"in_features": _FEATURES, "num_classes": _CLASSES}
         module, fresh = (construct(path, **sizes, **arguments) for _ in range(2))
         try:

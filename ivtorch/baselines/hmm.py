@@ -7,15 +7,18 @@ from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ivtorch import ranks
 from ivtorch.data.clips import Clips
 from ivtorch.em import fit_em
 from ivtorch.errors import require
-from ivtorch.functional.batches import map_batches, pad, unpad
+from ivtorch.functional.batches import map_batches, pad
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.models.hmm import HMM, Sequences, Topology
+from ivtorch.models.stream import Stream
 from ivtorch.progress import track
+from ivtorch.waveforms import Waveform
 
 # The time recursion costs the same for few clips as for many, so batches are large.
 _BATCH_CLIPS = 256
@@ -47,40 +50,46 @@ class HMMConfig:
 
 
 class HMMSystem:
-    """Scores are log-likelihood ratios per frame, less cross-validated thresholds."""
+    """Scores are log-likelihood ratios per frame, less cross-validated thresholds.
 
-    def __init__(self, features: nn.Module, config: HMMConfig, seed: int = 0) -> None:
-        self.features, self.config, self.seed = features, config, seed
+    Of the stream, only the features are used.
+    """
+
+    def __init__(self, stream: Stream, config: HMMConfig, seed: int = 0) -> None:
+        self.stream, self.config, self.seed = stream, config, seed
 
     def fit(self, clips: Clips) -> Self:
-        config, frames, present = self.config, self._frames(clips.waveforms), clips.targets > 0
-        shared = HMM(config.states, config.components, frames[0].shape[1], config.topology)
-        fit_em(shared, _batches(frames), config.shared_iterations, self.seed)
+        config, present = self.config, clips.targets > 0
+        mine = torch.tensor(ranks.share(range(len(clips))), dtype=torch.long)
+        frames = self._frames(ranks.share(clips.waveforms))
+        shared = HMM(config.states, config.components, self.stream.dim, config.topology)
+        fit_em(shared.to(self.stream.device), _batches(frames), config.shared_iterations, self.seed)
 
         def adapt(chosen: Tensor) -> HMM:
             model = copy.deepcopy(shared)
-            if batches := _batches(_select(frames, chosen)):
+            if chosen.any():
+                batches = _batches(_select(frames, chosen[mine]))
                 fit_em(model, batches, config.shared_iterations + config.iterations)
             return model
 
         def pairs(usable: Tensor) -> list[tuple[HMM, HMM]]:
             return [(adapt(usable & column), adapt(usable & ~column)) for column in present.T]
 
-        held_out_scores = torch.zeros(present.shape)
+        scores = torch.zeros(present.shape)
         folds = clips.folds(config.folds, self.seed)
         for fold in track(np.unique(folds), "HMM cross-validation"):
             held = torch.from_numpy(folds == fold)
-            held_out_scores[held] = _ratios(pairs(~held), _select(frames, held))
-        self.thresholds = fit_thresholds(held_out_scores, clips.targets)
+            scores[mine[held[mine]]] = _ratios(pairs(~held), _select(frames, held[mine]))
+        self.thresholds = fit_thresholds(torch.stack(ranks.gather(scores)).sum(0), clips.targets)
         self.models = pairs(torch.ones(len(clips), dtype=torch.bool))
         return self
 
-    def score_each(self, waveforms: Sequence[Tensor]) -> Tensor:
+    def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         return _ratios(self.models, self._frames(waveforms)) - self.thresholds
 
     @torch.no_grad()
-    def _frames(self, waveforms: Sequence[Tensor]) -> list[Tensor]:
-        return map_batches(lambda *batch: unpad(*self.features(*batch)), waveforms)
+    def _frames(self, waveforms: Sequence[Waveform]) -> list[Tensor]:
+        return map_batches(self.stream.frames, waveforms, self.stream.device)
 
 
 def _select(frames: Sequence[Tensor], chosen: Tensor) -> list[Tensor]:
@@ -92,9 +101,9 @@ def _batches(frames: Sequence[Tensor]) -> list[Sequences]:
 
 
 def _ratios(models: Sequence[tuple[HMM, HMM]], frames: Sequence[Tensor]) -> Tensor:
-    return torch.cat(
-        [
-            torch.stack([(event(*batch) - other(*batch)) / batch[1] for event, other in models], 1)
-            for batch in _batches(frames)
-        ]
-    ).float()
+    rows = [
+        torch.stack([event(*batch) - other(*batch) for event, other in models], 1).cpu()
+        / batch[1][:, None]
+        for batch in _batches(frames)
+    ]
+    return torch.cat([torch.zeros(0, len(models)), *rows]).float()

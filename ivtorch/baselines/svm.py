@@ -1,8 +1,10 @@
 """Huang's i-vector systems: one binary SVM a class, from scikit-learn's libsvm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from itertools import product
 from typing import Literal, Self
 
 import numpy as np
@@ -11,12 +13,13 @@ from sklearn.metrics.pairwise import linear_kernel, rbf_kernel
 from sklearn.svm import SVC
 from torch import Tensor
 
+from ivtorch import ranks
 from ivtorch.data.clips import Clips
 from ivtorch.errors import require
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.metrics import Ranking
-from ivtorch.models import Extractor
 from ivtorch.progress import track
+from ivtorch.waveforms import Waveform
 
 
 @dataclass
@@ -42,47 +45,49 @@ class SVMConfig:
 
 
 class SVMSystem:
-    """On a fitted extractor's whole-clip vectors. Classes are weighted to balance."""
+    """On the vectors that `embed` gives for clips. Classes are weighted to balance."""
 
     def __init__(
         self,
-        extractor: Extractor,
+        embed: Callable[[Sequence[Waveform]], Tensor],
         kernel: Literal["linear", "gaussian"],
         config: SVMConfig,
         seed: int = 0,
     ) -> None:
-        self.extractor, self.config, self.seed = extractor, config, seed
+        self.embed, self.config, self.seed = embed, config, seed
         self.gammas: Sequence[float | None] = config.gammas if kernel == "gaussian" else [None]
 
     def fit(self, clips: Clips) -> Self:
-        self.vectors, present = self._embed(clips.waveforms), clips.targets.numpy() > 0
-        folds = clips.folds(self.config.folds, self.seed)
+        self.vectors = ranks.shared_rows(self.embed, clips.waveforms).double().numpy()
+        present, folds = clips.targets.numpy() > 0, clips.folds(self.config.folds, self.seed)
         require(len(set(folds)) > 1, "the SVMs need clips from at least two sources")
         held_out = [folds == fold for fold in np.unique(folds)[: self.config.folds_tried]]
         targets = torch.cat([clips.targets[held] for held in held_out])
-        trials = []
-        for gamma in track(self.gammas, "SVM cross-validation"):
-            kernel = self._kernel(self.vectors, gamma)
-            for cost in self.config.costs:
-                parts = []
-                for held in held_out:
-                    weights, biases = _machines(kernel[~held][:, ~held], present[~held], cost)
-                    parts.append(torch.from_numpy(kernel[held][:, ~held] @ weights + biases))
-                merit = Ranking(len(clips.labels))(torch.cat(parts), targets)
-                trials.append((merit["mean_average_precision"], gamma, cost, torch.cat(parts)))
-        _, self.gamma, cost, scores = max(trials, key=lambda trial: trial[0])
+        kernel_of = lru_cache(1)(partial(self._kernel, self.vectors))
+
+        def cross_validate(gamma: float | None, cost: float) -> tuple[float, Tensor]:
+            kernel, parts = kernel_of(gamma), []
+            for held in held_out:
+                weights, biases = _machines(kernel[~held][:, ~held], present[~held], cost)
+                parts.append(torch.from_numpy(kernel[held][:, ~held] @ weights + biases))
+            merit = Ranking(len(clips.labels))(torch.cat(parts), targets)
+            return float(merit["mean_average_precision"]), torch.cat(parts)
+
+        grid = list(product(self.gammas, self.config.costs))
+        trials = ranks.shared_list(
+            lambda mine: [cross_validate(*x) for x in track(mine, "SVM cross-validation")], grid
+        )
+        (_, scores), (self.gamma, cost) = max(zip(trials, grid, strict=True), key=lambda x: x[0][0])
         # Where one label wins by its score, a threshold for each class would only bias the race.
         self.thresholds = 0 if clips.one_label_each else fit_thresholds(scores, targets)
-        self.weights, self.biases = _machines(self._kernel(self.vectors, self.gamma), present, cost)
+        self.weights, self.biases = ranks.from_first(
+            lambda: _machines(kernel_of(self.gamma), present, cost)
+        )
         return self
 
-    def score_each(self, waveforms: Sequence[Tensor]) -> Tensor:
-        scores = self._kernel(self._embed(waveforms), self.gamma) @ self.weights + self.biases
-        return torch.from_numpy(scores).float() - self.thresholds
-
-    @torch.no_grad()
-    def _embed(self, waveforms: Sequence[Tensor]) -> np.ndarray:
-        return self.extractor.embed_each(waveforms).clips.cpu().double().numpy()
+    def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
+        kernel = self._kernel(self.embed(waveforms).double().numpy(), self.gamma)
+        return torch.from_numpy(kernel @ self.weights + self.biases).float() - self.thresholds
 
     def _kernel(self, vectors: np.ndarray, gamma: float | None) -> np.ndarray:
         centre, spread = self.vectors.mean(0), np.sqrt(self.vectors.var(0).sum() + 1e-12)

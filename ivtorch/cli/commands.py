@@ -5,8 +5,11 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
+
 import ivtorch
-from ivtorch import inference
+from ivtorch import inference, ranks
+from ivtorch.config import Resources
 from ivtorch.data.recordings import stream_each
 from ivtorch.errors import InputError, require
 from ivtorch.progress import note
@@ -34,11 +37,12 @@ def train(options: Namespace) -> None:
         skip_bad=options.skip_bad,
         root=options.root,
         timing=options.timing,
+        resources=parse_config(Resources, options.resources)[0],
     )
     if detector.validation:
         title = f"Validation, {detector.config.task}"
         print_table(title, ["metric", "value"], detector.validation.items())
-    else:
+    elif ranks.first():
         print(f"No validation figures ({detector.config.task}): too few sources to hold any out")
     note(f"Saved {options.out}")
 
@@ -77,7 +81,7 @@ def detect(options: Namespace) -> None:
 
 
 def embed(options: Namespace) -> None:
-    extractor = ivtorch.load_extractor(options.model, options.features)
+    extractor = ivtorch.load_extractor(options.model, options.features).to(_device(options))
     claim_vector_file(options.out)
     with _going_on() as report:
         if vectors := inference.embed(extractor, options.audio, report, options.root):
@@ -92,7 +96,14 @@ def evaluate(options: Namespace) -> None:
 
 
 def _load(options: Namespace) -> "ivtorch.Detector":
-    return ivtorch.load(options.model, options.backend, options.features)
+    return ivtorch.load(options.model, options.backend, options.features).to(_device(options))
+
+
+def _device(options: Namespace) -> torch.device:
+    try:
+        return torch.empty(0, device=options.device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot use --device {options.device}: {error}") from None
 
 
 @contextmanager

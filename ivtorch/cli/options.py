@@ -13,6 +13,7 @@ def parse_options(arguments: Sequence[str]) -> Namespace:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if "MODEL" in positionals:
             sub.add_argument("model", metavar="MODEL", type=Path, help="a folder from `train`")
+            sub.add_argument("--device", default="cpu", help="such as cuda; by default cpu")
         if "AUDIO" in positionals:
             sub.add_argument("audio", metavar="AUDIO", nargs="+", help="files, folders, manifests")
         if "DATA" in positionals:
@@ -79,7 +80,14 @@ def _add_settings(parser: ArgumentParser, arguments: Sequence[str]) -> None:
         metavar="{single-label,multi-label}",
         help="by default, single-label if every clip has exactly one label",
     )
-    dotted = {a.partition("=")[0] for a in arguments if a.startswith(("--model.", "--training."))}
-    for option in dotted:
-        hand_on(option, option, "settings", help=SUPPRESS)
-    parser.epilog = "Any key of the config is an option too, as in --training.tuning.epochs 0."
+    hand_on("--devices", "--devices", "resources", metavar="N", help="GPUs, or else processes")
+    hand_on("--work", "--work", "resources", metavar="DIR", help="keep cache and checkpoints here")
+    hand_on("--memory-gb", "--memory_gb", "resources", metavar="GB", help="beyond it, use the disk")
+    homes = {"--model": "settings", "--training": "settings", "--trainer": "resources"}
+    for option in {argument.partition("=")[0] for argument in arguments}:
+        if "." in option and (dest := homes.get(option.partition(".")[0])):
+            hand_on(option, option, dest, help=SUPPRESS)
+    parser.epilog = (
+        "Any key of the config is an option too, as in --training.tuning.epochs 0, and so is any "
+        "argument of Lightning's Trainer, as in --trainer.num_nodes 2."
+    )

@@ -3,12 +3,16 @@
 The work is done in NumPy, whose FFT is the quicker when every call has another size.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ivtorch.config import AugmentationConfig
 from ivtorch.data.clips import Clips
+from ivtorch.waveforms import Deferred, loaded
 
 # FFT sizes are multiples of this, which keeps them fast whatever the clip's length and speed.
 _FFT_STEPS = 32
@@ -16,41 +20,68 @@ _NOISES, _NARROW_NOISES, _COPIES = 64, 12, 120
 
 
 def augment(
-    clips: Clips, index: int, config: AugmentationConfig, rng: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    """A variation of one clip, and its targets."""
-    samples, targets = _vary(_samples(clips, index), config, rng), clips.targets[index]
-    if rng.random() < config.sums:
-        other = int(rng.integers(len(clips)))
-        added = _at_level(_vary(_samples(clips, other), config, rng), rng.normal(0, config.gain_db))
-        samples = _overlay(_at_level(samples), added, rng)
-        targets = targets.maximum(clips.targets[other])
-    return torch.from_numpy(samples).float(), targets
+    clips: Clips, index: int, config: AugmentationConfig, key: Sequence[int]
+) -> tuple[Deferred, Tensor]:
+    """A variation of one clip, which the key determines, and its targets."""
+    rng = np.random.default_rng([*key, 1])
+    parts = [index, int(rng.integers(len(clips)))] if rng.random() < config.sums else [index]
+
+    def make(rng: np.random.Generator) -> np.ndarray:
+        samples, *added = (_vary(_samples(clips, part), config, rng) for part in parts)
+        for other in added:
+            other = _at_level(other, rng.normal(0, config.gain_db))
+            samples = _overlay(_at_level(samples), other, rng)
+        return samples
+
+    length = max(len(clips.waveforms[part]) for part in parts)
+    return _deferred(length, make, [*key, 2]), clips.targets[parts].amax(0)
 
 
-def background_clips(clips: Clips, seconds: float, rng: np.random.Generator) -> Clips:
+def background_clips(clips: Clips, seconds: float, seed: int) -> Clips:
     """Unlabelled steady noise and silence, and training clips that sound somewhere in the like.
 
     Without them a model has never heard nothing, and finds one of its classes in any hiss. Other
     copies lose their upper band, as a file at a lower sample rate does.
     """
     rate, size = clips.sample_rate, round(seconds * clips.sample_rate)
-    made = [_steady_noise(int(n), rate, rng) for n in rng.integers(size // 5, size + 1, _NOISES)]
-    made[:_NARROW_NOISES] = [_lower_band(noise, rng) for noise in made[:_NARROW_NOISES]]
-    made += [np.zeros(size), np.zeros(size // 5)] * 3
-    unlabelled = torch.zeros(len(made), len(clips.labels))
-    in_noise, narrow = (rng.permutation(len(clips))[:_COPIES] for _ in range(2))
-    for index in in_noise:
-        samples = _at_level(_samples(clips, index))
-        noise = _steady_noise(max(size, len(samples) + size // 5), rate, rng)
-        made.append(_overlay(_at_level(noise, rng.uniform(-50, -10)), samples, rng))
-    made += [_lower_band(_samples(clips, index), rng) for index in narrow]
-    targets = torch.cat([unlabelled, clips.targets[in_noise], clips.targets[narrow]])
-    return Clips([torch.from_numpy(x).float() for x in made], targets, clips.labels, rate)
+
+    def noise(length: int, narrow: bool, rng: np.random.Generator) -> np.ndarray:
+        samples = _steady_noise(length, rate, rng)
+        return _lower_band(samples, rng) if narrow else samples
+
+    def in_noise(index: int, length: int, rng: np.random.Generator) -> np.ndarray:
+        around = _at_level(_steady_noise(length, rate, rng), rng.uniform(-50, -10))
+        return _overlay(around, _at_level(_samples(clips, index)), rng)
+
+    def narrowed(index: int, rng: np.random.Generator) -> np.ndarray:
+        return _lower_band(_samples(clips, index), rng)
+
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(size // 5, size + 1, _NOISES).tolist()
+    plans = [(n, partial(noise, n, place < _NARROW_NOISES)) for place, n in enumerate(lengths)]
+    noisy, narrow = (rng.permutation(len(clips))[:_COPIES].tolist() for _ in range(2))
+    for index in noisy:
+        length = max(size, len(clips.waveforms[index]) + size // 5)
+        plans.append((length, partial(in_noise, index, length)))
+    plans += [(len(clips.waveforms[index]), partial(narrowed, index)) for index in narrow]
+    silences = [torch.zeros(size), torch.zeros(size // 5)] * 3
+    made = [_deferred(*plan, [seed, number, 3]) for number, plan in enumerate(plans)]
+    unlabelled = torch.zeros(len(silences) + _NOISES, len(clips.labels))
+    targets = torch.cat([unlabelled, clips.targets[noisy + narrow]])
+    return Clips([*silences, *made], targets, clips.labels, rate)
+
+
+def _deferred(
+    length: int, make: Callable[[np.random.Generator], np.ndarray], key: list[int]
+) -> Deferred:
+    def load() -> Tensor:
+        return torch.from_numpy(make(np.random.default_rng(key)).astype(np.float32, copy=False))
+
+    return Deferred(length, load)
 
 
 def _samples(clips: Clips, index: int) -> np.ndarray:
-    return clips.waveforms[index].numpy(force=True)
+    return loaded(clips.waveforms[index]).numpy(force=True)
 
 
 def _vary(samples: np.ndarray, config: AugmentationConfig, rng: np.random.Generator) -> np.ndarray:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ivtorch.data.splits import deal
 from ivtorch.errors import require
+from ivtorch.waveforms import Waveform
 
 
 class Event(NamedTuple):
@@ -25,14 +26,14 @@ class Clips:
     """Mono clips with a set of labels each.
 
     Args:
-        waveforms: N tensors `(samples,)` of any lengths.
+        waveforms: N tensors `(samples,)` of any lengths, or `Deferred` ones.
         targets: `(N, K)`, one where a clip has a label and zero elsewhere.
         labels: The K names.
         sample_rate: In hertz.
         groups: Each clip's source; a source never straddles a split. By default, its own.
     """
 
-    waveforms: Sequence[Tensor]
+    waveforms: Sequence[Waveform]
     targets: Tensor
     labels: Sequence[str]
     sample_rate: int
@@ -50,6 +51,21 @@ class Clips:
     def one_label_each(self) -> bool:
         return bool((self.targets.sum(1) == 1).all())
 
+    @property
+    def seconds(self) -> np.ndarray:
+        return np.array([len(waveform) for waveform in self.waveforms]) / self.sample_rate
+
+    def at_most(self, seconds: float, seed: int) -> "Clips":
+        """All clips if they fit in that time. Else the classes, and background, take turns."""
+        if self.seconds.sum() <= seconds:
+            return self
+        shuffled = np.random.default_rng(seed).permutation(len(self))
+        kinds = self._kinds()[shuffled]
+        turns = np.where(kinds, kinds.cumsum(0), len(self)).min(1)
+        order = shuffled[turns.argsort(kind="stable")]
+        elapsed = self.seconds[order].cumsum() - self.seconds[order]
+        return self.subset(np.sort(order[elapsed < seconds]))
+
     def subset(self, indices: Iterable[int]) -> "Clips":
         chosen = [int(index) for index in indices]
         return replace(
@@ -62,9 +78,8 @@ class Clips:
     def folds(self, count: int, seed: int) -> np.ndarray:
         """Each clip's fold: groups stay whole, and classes and background are spread evenly."""
         group = self._group_numbers()
-        present = self.targets.numpy() > 0
         amounts = np.zeros((group.max() + 1, len(self.labels) + 1))
-        np.add.at(amounts, group, np.column_stack([present, ~present.any(1)]))
+        np.add.at(amounts, group, self._kinds())
         return deal(amounts, count, np.random.default_rng(seed))[group]
 
     def held_out(self, folds: int, seed: int) -> np.ndarray:
@@ -77,6 +92,11 @@ class Clips:
         held = fold == np.abs(sizes - len(self) / folds).argmin()
         lost = held & present[:, ~present[~held].any(0)].any(1)
         return held & ~np.isin(self._group_numbers(), self._group_numbers()[lost])
+
+    def _kinds(self) -> np.ndarray:
+        """`(N, K+1)` booleans, background being the last class."""
+        present = self.targets.numpy() > 0
+        return np.column_stack([present, ~present.any(1)])
 
     def _group_numbers(self) -> np.ndarray:
         if self.groups is None:

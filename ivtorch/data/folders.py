@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
-from ivtorch.data.audio import RawFormat, read_audio
+from ivtorch import ranks
 from ivtorch.data.tables import distinct_labels, read_table, tidy
 from ivtorch.errors import InputError, require
 from ivtorch.progress import note, track
@@ -89,7 +88,7 @@ def _listed_sources(manifest: Path) -> dict[str, str]:
 def read_each(
     read: Callable[[Item], Result], items: Sequence[Item], skip_bad: bool = False
 ) -> Iterator[tuple[Item, Result]]:
-    """Read on all cores. At the end, list every file that failed: as an error, or as skipped."""
+    """Read on all cores and ranks. At the end, list every file that failed: as an error, or as skipped."""
 
     def attempt(item: Item) -> Result | InputError:
         try:
@@ -97,25 +96,17 @@ def read_each(
         except InputError as error:
             return error
 
+    def attempt_all(mine: list[Item]) -> list[Result | InputError]:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(track(pool.map(attempt, mine), "Reading audio", len(mine)))
+
     faults = []
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        results = track(pool.map(attempt, items), "Reading audio", len(items))
-        for item, result in zip(items, results, strict=True):
-            if isinstance(result, InputError):
-                faults.append(f"\n  {result}")
-            else:
-                yield item, result
+    for item, result in zip(items, ranks.shared_list(attempt_all, items), strict=True):
+        if isinstance(result, InputError):
+            faults.append(f"\n  {result}")
+        else:
+            yield item, result
     report = f"{len(faults)} of {len(items)} files cannot be used:{''.join(faults)}"
     require(skip_bad or not faults, report)
     if faults:
         note(f"Skipping: {report}")
-
-
-def read_folder(
-    folder: Path, sample_rate: int, raw: RawFormat | None = None, skip_bad: bool = False
-) -> list[Tensor]:
-    """Every file at any depth, without labels."""
-    paths = media_files(folder)
-    require(paths, f"{folder}: is not a folder that holds audio or video files")
-    waveforms = read_each(lambda path: read_audio(path, sample_rate, raw), paths, skip_bad)
-    return [waveform for _, waveform in waveforms]

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch.data.audio import read_audio
+from ivtorch.data.audio import RawFormat, read_audio
 from ivtorch.data.clips import Clips
 from ivtorch.data.folders import read_each
+from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import SEGMENT_SECONDS, Entry, Manifest
 from ivtorch.errors import require
+from ivtorch.waveforms import Waveform
 
 LONGEST_CLIP = 1200
 """Seconds that one set of labels without times may cover."""
@@ -27,13 +29,14 @@ _LEAST_SOURCES = 5
 
 class _Clip(NamedTuple):
     entry: Entry
-    waveform: Tensor
+    stretch: tuple[int, int]
 
 
 def read_clips(
-    manifest: Manifest, sample_rate: int, skip_bad: bool = False
+    manifest: Manifest, holder: AudioHolder, skip_bad: bool = False
 ) -> tuple[Clips, list[Entry]]:
     """The clips, and where each is from. Every unusable file is listed before any is left out."""
+    sample_rate = holder.sample_rate
     by_file: dict[Path, list[Entry]] = {}
     for entry in manifest.entries:
         by_file.setdefault(entry.path.resolve(), []).append(entry)
@@ -44,23 +47,39 @@ def read_clips(
     ]
     require(skip_bad or not missing, f"{len(missing)} listed files are missing:{''.join(missing)}")
 
-    def read(entries: list[Entry]) -> list[_Clip]:
+    def read(entries: list[Entry]) -> list[tuple[Entry, Waveform]]:
         recording = read_audio(entries[0].path, sample_rate)
         whole = not manifest.events or not any(entry.timed for entry in entries)
         clips = list((_excerpts if whole else _segments)(entries, recording, sample_rate))
         parts = _LEAST_SOURCES if len(by_file) < _LEAST_SOURCES else 1
-        return [
-            _Clip(entry._replace(group=entry.group or _group(entry, n * parts // len(clips))), x)
-            for n, (entry, x) in enumerate(clips)
+        grouped = [
+            entry._replace(group=entry.group or _group(entry, n * parts // len(clips)))
+            for n, (entry, _) in enumerate(clips)
         ]
+        waveforms = holder.hold(entries[0].path, recording, [clip.stretch for clip in clips])
+        return list(zip(grouped, waveforms, strict=True))
 
     clips = [clip for _, some in read_each(read, list(by_file.values()), skip_bad) for clip in some]
-    entries = [clip.entry for clip in clips]
+    entries = [entry for entry, _ in clips]
     labels = sorted({label for entry in entries for label in entry.labels})
     targets = torch.tensor([[float(label in e.labels) for label in labels] for e in entries])
     require(entries, "no file can be used")
-    waveforms, groups = [clip.waveform for clip in clips], [entry.group for entry in entries]
+    waveforms, groups = [waveform for _, waveform in clips], [entry.group for entry in entries]
     return Clips(waveforms, targets, labels, sample_rate, groups), entries
+
+
+def read_unlabelled(
+    paths: Sequence[Path], holder: AudioHolder, skip_bad: bool = False, raw: RawFormat | None = None
+) -> list[Waveform]:
+    """Each file, a long one in blind segments."""
+
+    def read(path: Path) -> list[Waveform]:
+        recording = read_audio(path, holder.sample_rate, raw)
+        entry = Entry(str(path), path)
+        clips = _excerpts([entry], recording, holder.sample_rate)
+        return holder.hold(path, recording, [clip.stretch for clip in clips], raw)
+
+    return [waveform for _, some in read_each(read, paths, skip_bad) for waveform in some]
 
 
 def _group(entry: Entry, part: int) -> str:
@@ -98,14 +117,14 @@ def _excerpts(entries: Sequence[Entry], recording: Tensor, rate: int) -> Iterato
         if seconds > _LONGEST_UNCUT and (entry.timed or not entry.labels):
             for first, last in blind_cuts(start, end, rate):
                 piece = entry._replace(start=first / rate, end=last / rate)
-                yield _Clip(piece, recording[first:last].clone())
+                yield _Clip(piece, (first, last))
         else:
             require(
                 seconds <= LONGEST_CLIP,
                 f"{entry.path}: lasts {seconds:.0f} s, and a clip may last {LONGEST_CLIP} s; "
                 "give its labels a start and an end in a manifest",
             )
-            yield _Clip(entry, recording[start:end].clone() if entry.timed else recording)
+            yield _Clip(entry, (start, end))
 
 
 def _segments(entries: Sequence[Entry], recording: Tensor, rate: int) -> Iterator[_Clip]:
@@ -120,4 +139,4 @@ def _segments(entries: Sequence[Entry], recording: Tensor, rate: int) -> Iterato
         piece = entries[0]._replace(
             labels=labels, start=start / rate, end=end / rate, group=max(groups, default="")
         )
-        yield _Clip(piece, recording[start:end])
+        yield _Clip(piece, (start, end))

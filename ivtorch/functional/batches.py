@@ -1,14 +1,18 @@
 """Clips of any lengths, as padded batches."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ivtorch.progress import track
+from ivtorch.waveforms import Waveform, load_ahead
+
 # About 32 clips of 5 s at 16 kHz.
 _BATCH_SAMPLES = 2_600_000
 _BATCH_CLIPS = 256
+_GPU_FACTOR = 8
 # A batch's shortest clip has at least this share of the length of its longest.
 _LEAST_FILL = 0.7
 
@@ -19,32 +23,41 @@ def pad(clips: Sequence[Tensor], device: torch.device | None = None) -> tuple[Te
     return pad_sequence(list(clips), batch_first=True).to(device), lengths
 
 
-def unpad(values: Tensor, lengths: Tensor) -> list[Tensor]:
-    return [clip[:length] for clip, length in zip(values, lengths.tolist(), strict=True)]
-
-
-def batch_indices(waveforms: Sequence[Tensor]) -> list[list[int]]:
+def batch_indices(
+    waveforms: Sequence[Waveform], device: torch.device | None = None
+) -> list[list[int]]:
     """Batches of clips of like length, each with a bounded number of padded samples."""
     lengths = [len(waveform) for waveform in waveforms]
     batches: list[list[int]] = []
+    factor = _GPU_FACTOR if device and device.type == "cuda" else 1
     longest = room = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         if room <= 0 or lengths[index] < _LEAST_FILL * longest:
             batches.append([])
             longest = max(1, lengths[index])
-            room = min(_BATCH_CLIPS, _BATCH_SAMPLES // longest)
+            room = min(factor * _BATCH_CLIPS, factor * _BATCH_SAMPLES // longest)
         batches[-1].append(index)
         room -= 1
     return batches
 
 
+def padded_batches(
+    clips: Sequence[Waveform], device: torch.device | None, description: str
+) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    """The numbers of each batch's clips, their padded values, and their lengths."""
+    batches = batch_indices(clips, device)
+    audio = load_ahead([clips[index] for index in batch] for batch in batches)
+    for batch, values in zip(track(batches, description), audio, strict=True):
+        yield batch, *pad(values, device)
+
+
 def map_batches(
     function: Callable[[Tensor, Tensor], Iterable[Tensor]],
-    clips: Sequence[Tensor],
+    clips: Sequence[Waveform],
     device: torch.device | None = None,
 ) -> list[Tensor]:
     """Each clip's row of `function(values, lengths)`, which is given padded batches."""
     rows: dict[int, Tensor] = {}
-    for batch in batch_indices(clips):
-        rows |= zip(batch, function(*pad([clips[i] for i in batch], device)), strict=True)
+    for batch, values, lengths in padded_batches(clips, device, "Clips"):
+        rows |= zip(batch, function(values, lengths), strict=True)
     return [rows[index] for index in range(len(clips))]

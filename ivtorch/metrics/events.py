@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from ivtorch import ranks
 from ivtorch.metrics.f1 import f1_figures
 
 Interval = tuple[float, float]
@@ -23,7 +24,7 @@ class _TimedF1(Metric):
     counts: Tensor
 
     def __init__(self, labels: Sequence[str]) -> None:
-        super().__init__()
+        super().__init__(distributed_available_fn=ranks.together)
         self.labels = list(labels)
         self.add_state("counts", torch.zeros(3, len(labels), dtype=torch.long), "sum")
 

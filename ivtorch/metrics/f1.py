@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from ivtorch import ranks
 from ivtorch.functional.decisions import f_beta, outcome_counts, ratio
 
 
@@ -19,7 +20,7 @@ class F1(Metric):
     counts: Tensor
 
     def __init__(self, num_classes: int) -> None:
-        super().__init__()
+        super().__init__(distributed_available_fn=ranks.together)
         self.add_state("counts", torch.zeros(3, num_classes, dtype=torch.long), "sum")
 
     def update(self, scores: Tensor, targets: Tensor) -> None:

@@ -7,6 +7,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from ivtorch import ranks
+
 
 class Curve(NamedTuple):
     """One class's counts as the threshold falls past each distinct score, from accepting none."""
@@ -60,7 +62,7 @@ class Ranking(Metric):
     targets: list[Tensor]
 
     def __init__(self, num_classes: int) -> None:
-        super().__init__()
+        super().__init__(distributed_available_fn=ranks.together)
         self.num_classes = num_classes
         self.add_state("scores", [], "cat")
         self.add_state("targets", [], "cat")

@@ -6,14 +6,15 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from ivtorch import ranks
 from ivtorch.config import ModelConfig
 from ivtorch.errors import require
 from ivtorch.features.mel import compute_each
-from ivtorch.functional.batches import batch_indices, pad
+from ivtorch.functional.batches import map_batches, padded_batches
 from ivtorch.functional.blocks import Runs, ragged_range, starts_of
 from ivtorch.models.gmm import Statistics
 from ivtorch.models.stream import Stream, occupancy
-from ivtorch.progress import track
+from ivtorch.waveforms import Waveform
 
 
 class Embeddings(NamedTuple):
@@ -32,6 +33,9 @@ class Embeddings(NamedTuple):
         rows = starts_of(self.window_counts)[indices][clip] + place
         windows = self.windows.index_select(0, rows.to(self.windows.device))
         return Embeddings(self.clips[indices], windows, counts)
+
+    def to(self, device: torch.device | str) -> "Embeddings":
+        return Embeddings(self.clips.to(device), self.windows.to(device), self.window_counts)
 
     @staticmethod
     def join(parts: Sequence["Embeddings"]) -> "Embeddings":
@@ -54,12 +58,17 @@ class Extractor(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self)).variability.matrix.device
+        return next(iter(self)).device
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Each stream's i-vector at length one, joined: `(B, S)` → `(B, out_features)`."""
         lengths = checked_lengths(waveforms, lengths)
         return self.vectors(self.align(waveforms, lengths, None))
+
+    @torch.no_grad()
+    def extract_each(self, waveforms: Sequence[Waveform]) -> Tensor:
+        """`forward` for any number of clips of any lengths, on the CPU."""
+        return torch.stack(map_batches(self, waveforms, self.device)).cpu()
 
     def embed(self, waveforms: Tensor, lengths: Tensor | None = None) -> Embeddings:
         """The i-vectors and occupancies of each clip and of its windows."""
@@ -68,15 +77,19 @@ class Extractor(nn.Module):
         vectors = self.vectors(self.align(waveforms, lengths, runs), self.config.occupancy)
         return Embeddings(vectors[: len(lengths)], vectors[len(lengths) :], window_counts)
 
-    def embed_each(self, waveforms: Sequence[Tensor]) -> Embeddings:
+    def embed_each(self, waveforms: Sequence[Waveform]) -> Embeddings:
         """`embed` for any number of clips of any lengths, in batches that waste little padding."""
-        batches = batch_indices(waveforms)
-        parts = [
-            self.embed(*pad([waveforms[index] for index in batch], self.device))
-            for batch in track(batches, "Extracting")
-        ]
-        order = torch.tensor([index for batch in batches for index in batch])
-        return Embeddings.join(parts).select(order.argsort())
+        parts, order = [], []
+        for batch, padded, lengths in padded_batches(waveforms, self.device, "Extracting"):
+            parts.append(self.embed(padded, lengths))
+            order += batch
+        return Embeddings.join(parts).select(torch.tensor(order).argsort())
+
+    @torch.no_grad()
+    def embed_shared(self, waveforms: Sequence[Waveform]) -> Embeddings:
+        """`embed_each`, called alike on every rank, which share the work."""
+        parts, places = ranks.in_shares(lambda mine: self.embed_each(mine).to("cpu"), waveforms)
+        return (Embeddings.join(parts).select(places) if parts[1:] else parts[0]).to(self.device)
 
     def runs(self, lengths: Tensor) -> tuple[Runs | None, Tensor]:
         """The whole clips followed by their windows, and how many windows each has."""

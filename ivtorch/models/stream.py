@@ -21,11 +21,20 @@ class Stream(nn.Module):
         super().__init__()
         self.config = config
         self.features = construct(config.features, sample_rate=sample_rate, **config.feature_args)
-        dim = _feature_dim(self.features, sample_rate)
+        self.dim = dim = _feature_dim(self.features, sample_rate)
         self.ubm = GMM(config.components, dim)
         self.variability = TotalVariability(
             config.components, config.order * dim, config.rank, config.update_variances
         )
+
+    @property
+    def device(self) -> torch.device:
+        return self.variability.matrix.device
+
+    def frames(self, waveforms: Tensor, lengths: Tensor) -> list[Tensor]:
+        """Each clip's features `(T, D)`, without padding."""
+        features, counts = self.features(waveforms, lengths)
+        return [clip[:count] for clip, count in zip(features, counts.tolist(), strict=True)]
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
         """`(B, S)` → `(B, R)`."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ivtorch.errors import InputError
-from ivtorch.functional.batches import map_batches, pad
+from ivtorch.functional.batches import pad
 from ivtorch.models.extractor import Extractor
 from ivtorch.models.gmm import Statistics
 
@@ -16,7 +16,7 @@ from ivtorch.models.gmm import Statistics
 _PART_SECONDS = 200
 
 
-def extract_each(
+def extract_streamed(
     extractor: Extractor, recordings: Iterable[Iterable[Tensor]]
 ) -> Iterator[Tensor | InputError]:
     """For each recording, given in pieces: its i-vector, or the error that reading it raised."""
@@ -52,10 +52,9 @@ def _parts(pieces: Iterable[Tensor], size: int) -> Iterator[Tensor]:
     yield torch.cat(pending)
 
 
-@torch.no_grad()
 def _short(extractor: Extractor, waiting: list[Tensor]) -> list[Tensor]:
     """The i-vectors of the waiting clips, which then wait no longer."""
-    ivectors = map_batches(lambda *batch: extractor(*batch).cpu(), waiting, extractor.device)
+    ivectors = list(extractor.extract_each(waiting)) if waiting else []
     waiting.clear()
     return ivectors
 

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from ivtorch.metrics import Curve
+from ivtorch.ranks import first_only
 from ivtorch.report.canvas import canvas, panels
 from ivtorch.report.text import printable
 
@@ -15,6 +16,7 @@ _CURVES_A_PANEL = 10
 _DET_TICKS = torch.tensor([0.001, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95])
 
 
+@first_only
 def plot_det(curves: Mapping[str, Curve], path: Path, title: str) -> None:
     """Misses against false alarms, both on the normal-deviate scale; zero lies on the edge."""
 
@@ -33,6 +35,7 @@ def plot_det(curves: Mapping[str, Curve], path: Path, title: str) -> None:
         axes.set(xlabel="false alarms (%)", ylabel="misses (%)", xlim=limits, ylim=limits)
 
 
+@first_only
 def plot_precision_recall(curves: Mapping[str, Curve], path: Path, title: str) -> None:
     points = {name: (curve.recall, curve.precision, curve) for name, curve in curves.items()}
     for axes in _draw(points, path, title, "lower left"):

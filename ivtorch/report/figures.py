@@ -8,11 +8,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ivtorch.ranks import first_only
 from ivtorch.report.canvas import canvas, panels
 from ivtorch.report.results import SUMMARY, Results
 from ivtorch.report.text import printable
 
 
+@first_only
 def plot_f1_by_class(results: Results, path: Path, title: str) -> None:
     """Huang's Figure 3: a panel for each class, with each system's F1 in each condition."""
     labels = results.distinct("label", metric="f1")
@@ -24,6 +26,7 @@ def plot_f1_by_class(results: Results, path: Path, title: str) -> None:
         _legend(figure)
 
 
+@first_only
 def plot_f1_averages(results: Results, path: Path, title: str) -> None:
     """Huang's Figure 4: micro and macro F1."""
     names = {"micro_f1": "micro F1", "macro_f1": "macro F1", "macro_pr_f1": "macro F1 by Eq. 8"}
@@ -49,6 +52,7 @@ def _legend(figure: Figure) -> None:
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
 
 
+@first_only
 def plot_confusion(counts: np.ndarray, labels: Sequence[str], path: Path, title: str) -> None:
     """`counts[true, predicted]`, with every number but zero written in its cell."""
     side = 4 + 0.16 * len(labels)

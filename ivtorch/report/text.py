@@ -1,10 +1,14 @@
 """Tables for files and for the terminal."""
 
 import csv
+import io
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
+
+from ivtorch.ranks import first_only
+from ivtorch.workspace import write_whole
 
 Cell = str | float
 
@@ -15,9 +19,10 @@ def write_rows(file: TextIO, rows: Iterable[Sequence[Cell]], delimiter: str = ",
     writer.writerows([_cell(value) for value in row] for row in rows)
 
 
+@first_only
 def write_csv(path: Path, rows: Iterable[Sequence[Cell]]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        write_rows(file, rows)
+    write_rows(text := io.StringIO(), rows)
+    write_whole(path, text.getvalue().encode(errors="surrogateescape"))
 
 
 def _cell(value: Cell) -> str:
@@ -31,6 +36,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+@first_only
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     """To stdout, with numbers to three decimals."""
     from rich import box

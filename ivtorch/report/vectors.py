@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ivtorch.errors import require
 from ivtorch.report.output import claim_folder
+from ivtorch.workspace import write_whole
 
 
 def claim_vector_file(path: Path) -> None:
@@ -32,4 +33,4 @@ def write_vectors(vectors: Mapping[str, Tensor], path: str | Path) -> None:
             key = re.sub(r"[\s%]", lambda match: quote(match[0]), name)
             contents.write(key.encode(errors="surrogateescape"))
             contents.write(b" \0BFV \4" + struct.pack("<i", len(row)) + row.tobytes())
-    path.write_bytes(contents.getvalue())
+    write_whole(path, contents.getbuffer())

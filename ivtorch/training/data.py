@@ -1,28 +1,31 @@
 """The DataModule: clips split by source, and augmented batches that a seed determines."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import tee
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
 
+from ivtorch import ranks
 from ivtorch.config import TrainingConfig
 from ivtorch.data.augmentation import augment, background_clips
 from ivtorch.data.clips import Clips
 from ivtorch.errors import require
+from ivtorch.waveforms import Waveform, load_ahead
 
-Batch = tuple[list[Tensor], Tensor]
-"""Waveforms of any lengths, and their targets `(B, K)`."""
 
-# Long clips come fewer to a step, so that a step's memory stays bounded.
-_STEP_SECONDS = 640
+class Batch(NamedTuple):
+    waveforms: Sequence[Waveform]
+    """This rank's share."""
+    targets: Tensor
+    """`(B, K)`, of all ranks' clips."""
 
 
 class ClipDataModule(LightningDataModule):
-    """Feeds a `DetectorModule`.
+    """Feeds a `DetectorModule`. It divides batches among ranks itself, without padding them.
 
     Args:
         clips: The labelled audio; one fold of it is held out for validation.
@@ -36,7 +39,7 @@ class ClipDataModule(LightningDataModule):
         clips: Clips,
         config: TrainingConfig | None = None,
         seed: int = 0,
-        unlabelled: Sequence[Tensor] = (),
+        unlabelled: Sequence[Waveform] = (),
     ) -> None:
         super().__init__()
         require(len(clips) > 1, "training needs at least two clips")
@@ -44,63 +47,81 @@ class ClipDataModule(LightningDataModule):
         held_out = clips.held_out(self.config.folds, seed)
         self.training = clips.subset(np.flatnonzero(~held_out))
         self.validation = clips.subset(np.flatnonzero(held_out))
-        seconds = np.array([len(waveform) for waveform in clips.waveforms]) / clips.sample_rate
-        self.span = float(np.clip(np.median(seconds), 5, 30))
-        self.longest = float(min(np.quantile(seconds, 0.98), 60))
+        self.span = float(np.clip(np.median(clips.seconds), 5, 30))
+        self.longest = float(min(np.quantile(clips.seconds, 0.98), 60))
         tuning = self.config.tuning
-        most = max(2, int(_STEP_SECONDS / seconds.mean()))
-        self.batch_size = min(tuning.batch_size, len(self.training), most)
+        self.batch_size = min(tuning.batch_size, len(self.training))
         self.steps_per_epoch = max(
             1, min(len(self.training), tuning.epoch_clips) // self.batch_size
         )
 
-    def for_backends(self) -> list[Clips]:
-        """What back-ends are fitted on: the training clips, and background made from them."""
-        if not self.config.background:
-            return [self.training]
-        rng = np.random.default_rng(self.seed)
-        return [self.training, background_clips(self.training, self.span, rng)]
+    def for_backends(self, seconds: float) -> tuple[list[Clips], Clips]:
+        """Training clips with their background, and validation clips: `seconds` of each kind."""
+        training = [self.training.at_most(seconds, self.seed)]
+        if self.config.background:
+            background = background_clips(training[0], self.span, self.seed)
+            training.append(background.at_most(seconds / 4, self.seed))
+        return training, self.validation.at_most(seconds / 4, self.seed)
 
-    def train_dataloader(self) -> DataLoader:
-        draws = _Draws(self.steps_per_epoch * self.batch_size)
-        return DataLoader(_Augmented(self), self.batch_size, sampler=draws, collate_fn=_collate)
+    def batch(self, step: int) -> Batch:
+        """It depends on the seed and the step alone, whatever the ranks."""
+        examples = []
+        for draw in range(step * self.batch_size, (step + 1) * self.batch_size):
+            sweep, place = divmod(draw, len(self.training))
+            index = int(
+                np.random.default_rng([self.seed, sweep]).permutation(len(self.training))[place]
+            )
+            key = [self.seed, sweep, index]
+            examples.append(augment(self.training, index, self.config.tuning.augmentation, key))
+        waveforms, targets = zip(*examples, strict=True)
+        return Batch(ranks.share(waveforms), torch.stack(targets))
 
-    def val_dataloader(self) -> DataLoader:
-        pairs: Any = list(zip(self.validation.waveforms, self.validation.targets, strict=True))
-        return DataLoader(pairs, 128, collate_fn=_collate)
+    def fits_in_one_pass(self, waveforms: Sequence[Waveform]) -> bool:
+        seconds = sum(map(len, waveforms)) / self.training.sample_rate
+        return seconds <= self.config.tuning.pass_seconds
+
+    def epoch(self, number: int) -> Iterator[Batch]:
+        """Its batches, loaded ahead; one that is too long for that is loaded as it is used."""
+        steps = range(number * self.steps_per_epoch, (number + 1) * self.steps_per_epoch)
+        batches, coming = tee(map(self.batch, steps))
+        audio = load_ahead(
+            b.waveforms if self.fits_in_one_pass(b.waveforms) else [] for b in coming
+        )
+        for batch, waveforms in zip(batches, audio, strict=True):
+            yield Batch(waveforms or batch.waveforms, batch.targets)
+
+    def train_dataloader(self) -> "_CurrentEpoch":
+        return _CurrentEpoch(self)
+
+    def val_dataloader(self) -> Any:
+        """One batch on every rank, however empty, so that all take the same steps."""
+        return _OneBatch(Batch(ranks.share(self.validation.waveforms), self.validation.targets))
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, _: int) -> Batch:
+        """Waveforms are moved once they are padded."""
+        return batch._replace(targets=batch.targets.to(device))
 
 
-class _Draws(Sampler[int]):
-    """Numbers the examples through all epochs."""
-
-    def __init__(self, per_epoch: int) -> None:
-        self.per_epoch, self.epoch = per_epoch, 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+class _CurrentEpoch:
+    def __init__(self, data: ClipDataModule) -> None:
+        self.data = data
 
     def __len__(self) -> int:
-        return self.per_epoch
+        return self.data.steps_per_epoch
 
-    def __iter__(self) -> Iterator[int]:
-        # A generator, since Lightning may ask for the iterator before it sets the epoch.
-        yield from range(self.epoch * self.per_epoch, (self.epoch + 1) * self.per_epoch)
-
-
-class _Augmented(Dataset):
-    """Example number n depends on the seed and n alone."""
-
-    def __init__(self, data: ClipDataModule) -> None:
-        self.clips, self.seed = data.training, data.seed
-        self.augmentation = data.config.tuning.augmentation
-
-    def __getitem__(self, draw: int) -> tuple[Tensor, Tensor]:
-        sweep, place = divmod(draw, len(self.clips))
-        index = int(np.random.default_rng([self.seed, sweep]).permutation(len(self.clips))[place])
-        rng = np.random.default_rng([self.seed, sweep, index, 1])
-        return augment(self.clips, index, self.augmentation, rng)
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, since Lightning may ask for the iterator before it has restored the epoch.
+        yield from self.data.epoch(self.data.trainer.current_epoch if self.data.trainer else 0)
 
 
-def _collate(pairs: Sequence[tuple[Tensor, Tensor]]) -> Batch:
-    waveforms, targets = zip(*pairs, strict=True)
-    return list(waveforms), torch.stack(targets)
+class _OneBatch:
+    """Lightning would take a list for several loaders."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield self.batch

@@ -3,19 +3,22 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ivtorch import ranks
 from ivtorch.command import parse_config
-from ivtorch.config import DetectorConfig
-from ivtorch.data.audio import read_audio
-from ivtorch.data.folders import read_each
-from ivtorch.data.manifest import Timing, list_labelled
+from ivtorch.config import DetectorConfig, Resources
+from ivtorch.data.clips import Clips
+from ivtorch.data.holding import AudioHolder
+from ivtorch.data.manifest import Manifest, Timing, list_labelled
 from ivtorch.data.recordings import Audio, list_audio
-from ivtorch.data.segments import blind_cuts, read_clips
+from ivtorch.data.segments import read_clips, read_unlabelled
 from ivtorch.detector import Detector
 from ivtorch.errors import require
 from ivtorch.models.extractor import Extractor
 from ivtorch.progress import note
 from ivtorch.saving import require_free, save
 from ivtorch.training.fit import check_config, fit_detector, with_task
+from ivtorch.training.launch import launched
+from ivtorch.workspace import Workspace
 
 
 def train(
@@ -30,6 +33,7 @@ def train(
     skip_bad: bool = False,
     root: Path | None = None,
     timing: Timing = "auto",
+    resources: Resources | None = None,
 ) -> Detector:
     """Run EM, tune, and set thresholds. The held-out figures are in `detector.validation`.
 
@@ -44,6 +48,8 @@ def train(
         skip_bad: Leave out files that cannot be read, instead of stopping.
         root: Where a manifest's paths start, if not beside it.
         timing: Whether a manifest's times mark events or cut excerpts.
+        resources: Devices, memory and the work folder. With `out` or a work folder, the same
+            call takes up a job that was killed.
     """
     if isinstance(config, str | Path):
         config = parse_config(DetectorConfig, [f"--config={config}"])[0]
@@ -59,24 +65,29 @@ def train(
     manifest = list_labelled(Path(data), root, timing)
     check_config(config)
 
-    rate = config.model.sample_rate
-    clips, _ = read_clips(manifest, rate, skip_bad)
-    require(clips.labels, f"{data}: no clip has a label")
-    paths = list(dict.fromkeys(entry.path for entry in extra))
-    more = [
-        recording[start:end]
-        for _, recording in read_each(lambda path: read_audio(path, rate), paths, skip_bad)
-        for start, end in blind_cuts(0, len(recording), rate)
-    ]
-    model = with_task(config.model, clips)
+    resources = resources or Resources()
+    unfinished = None if out is None else Path(f"{Path(out).resolve()}.unfinished")
+    workspace = Workspace(resources.work or unfinished, resources.memory_gb)
+    with launched(resources.trainer_arguments()) as machine:
+        holder = AudioHolder(config.model.sample_rate, workspace)
+        clips, _ = read_clips(manifest, holder, skip_bad)
+        require(clips.labels, f"{data}: no clip has a label")
+        more = read_unlabelled(list(dict.fromkeys(e.path for e in extra)), holder, skip_bad)
+        model = with_task(config.model, clips)
+        _describe(manifest, clips, model.task)
+        detector = fit_detector(
+            clips, model, config.training, seed, extractor, more, machine.trainer, workspace
+        )
+        if out is not None:
+            ranks.from_first(lambda: save(detector, out))
+        Workspace(unfinished).clear()
+    return detector
+
+
+def _describe(manifest: Manifest, clips: Clips, task: str) -> None:
     if manifest.events:
         note("The times mark events: recordings are cut into blind segments, the rest background")
     elif any(entry.timed for entry in manifest.entries):
         note("The times cut excerpts: audio outside them is not used")
     sources = len(set(clips.groups or ()))
-    note(f"{len(clips)} clips from {sources} sources, {len(clips.labels)} labels: {model.task}")
-
-    detector = fit_detector(clips, model, config.training, seed, extractor, more)
-    if out is not None:
-        save(detector, out)
-    return detector
+    note(f"{len(clips)} clips from {sources} sources, {len(clips.labels)} labels: {task}")

@@ -1,25 +1,29 @@
 """Training in one call, under a quiet default `Trainer`."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
-from torch import Tensor
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.plugins.io import TorchCheckpointIO
 
+from ivtorch import ranks
 from ivtorch.config import DetectorConfig, ModelConfig, TrainingConfig
 from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
 from ivtorch.errors import require
+from ivtorch.functional.randomness import seeded
 from ivtorch.models.extractor import Embeddings, Extractor
-from ivtorch.progress import bar
+from ivtorch.progress import bar, note
 from ivtorch.training.data import ClipDataModule
 from ivtorch.training.heads import Objective
+from ivtorch.training.launch import quiet, trainer_options
 from ivtorch.training.module import DetectorModule
+from ivtorch.waveforms import Waveform
+from ivtorch.workspace import Workspace, write_tensors
 
 
 def fit_detector(
@@ -28,9 +32,11 @@ def fit_detector(
     training: TrainingConfig | None = None,
     seed: int = 0,
     extractor: Extractor | None = None,
-    unlabelled: Sequence[Tensor] = (),
+    unlabelled: Sequence[Waveform] = (),
+    trainer: dict[str, Any] | None = None,
+    workspace: Workspace | None = None,
 ) -> Detector:
-    """A trained detector on the CPU.
+    """A trained detector, on the CPU.
 
     Args:
         clips: The model takes their sample rate.
@@ -39,28 +45,45 @@ def fit_detector(
         seed: Of everything random.
         extractor: A fitted one with the model's streams. It is copied, and EM is not repeated.
         unlabelled: More waveforms for the UBMs and the matrices.
+        trainer: Arguments for the `Trainer`.
+        workspace: With a folder, the same call takes up a job that was killed.
     """
     model, training = with_task(model or ModelConfig(), clips), training or TrainingConfig()
-    if extractor is not None:
-        training = replace(training, em=replace(training.em, ubm_iterations=1, matrix_iterations=1))
-    with torch.random.fork_rng([]), _quiet():
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         detector = Detector(replace(model, sample_rate=clips.sample_rate), clips.labels)
         if extractor is not None:
             detector.extractor.load_state_dict(extractor.state_dict())
-        module = DetectorModule(detector, training, seed)
-        trainer = Trainer(
-            devices=1,
-            max_epochs=training.tuning.epochs,
-            num_sanity_val_steps=0,
-            logger=False,
-            callbacks=[_TuningBar()],
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
+            training = replace(
+                training, em=replace(training.em, ubm_iterations=1, matrix_iterations=1)
+            )
+        module = DetectorModule(detector, training, seed, workspace)
+    data = (clips.waveforms, clips.targets, clips.labels, clips.groups, unlabelled)
+    job = (workspace or Workspace()).job(data, detector.config, training, seed, module.state_dict())
+    if finished := job.load("finished"):
+        detector.load_state_dict(finished["state"])
+        detector.validation = finished["validation"]
+        return detector.eval()
+
+    last = job.path("epoch")
+    resuming = last and ranks.from_first(last.exists)
+    if resuming:
+        note("Resuming from the last finished epoch")
+    options = {"max_epochs": training.tuning.epochs} | trainer_options(trainer)
+    options["callbacks"] = [*options.get("callbacks", []), _TuningBar()]
+    if last:
+        options["callbacks"].append(_LastEpoch(last))
+        options["plugins"] = [*options.get("plugins", []), _WholeFiles()]
+    options["enable_checkpointing"] = any(
+        isinstance(c, ModelCheckpoint) for c in options["callbacks"]
+    )
+    with quiet():
+        Trainer(**options).fit(
+            module,
+            datamodule=ClipDataModule(clips, training, seed, unlabelled),
+            ckpt_path=last if resuming else None,
         )
-        trainer.fit(module, datamodule=ClipDataModule(clips, training, seed, unlabelled))
     detector.zero_grad()
+    job.save("finished", {"state": detector.state_dict(), "validation": detector.validation})
     return detector.eval()
 
 
@@ -77,7 +100,7 @@ def with_task(model: ModelConfig, clips: Clips) -> ModelConfig:
 
 def check_config(config: DetectorConfig) -> None:
     """Run a blank model once, so that a wrong class, argument or shape shows before any work."""
-    with torch.random.fork_rng([]), torch.no_grad():
+    with seeded(0), torch.no_grad():
         detector = Detector(config.model, ["one", "another"]).eval()
         for head in detector.each_head():
             vectors = torch.randn(8, detector.extractor.embedding_size)
@@ -91,7 +114,7 @@ class _TuningBar(Callback):
     """Lightning's own bars write to stdout, which is for results."""
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        self.bar = bar("Tuning", int(trainer.estimated_stepping_batches))
+        self.bar = bar("Tuning", int(trainer.estimated_stepping_batches) - trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.bar.set_postfix(
@@ -103,17 +126,16 @@ class _TuningBar(Callback):
         self.bar.close()
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back Lightning's tips, which concern a `Trainer` that the caller never sees."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-        try:
-            for logger in loggers:
-                logger.setLevel(logging.WARNING)
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+class _LastEpoch(ModelCheckpoint):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            path.parent, path.stem, save_on_train_epoch_end=True, enable_version_counter=False
+        )
+        self.FILE_EXTENSION = path.suffix
+
+
+class _WholeFiles(TorchCheckpointIO):
+    """Lightning stages a checkpoint elsewhere, and a kill or a full disk can cut its copy short."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:
+        write_tensors(Path(path), checkpoint)

@@ -11,10 +11,12 @@ from ivtorch.config import TrainingConfig
 from ivtorch.detector import Detector
 from ivtorch.errors import require
 from ivtorch.functional.decisions import fit_thresholds
+from ivtorch.functional.randomness import seeded
 from ivtorch.models.extractor import Embeddings
 from ivtorch.plugins import construct, resolve
 
-_BATCH_SIZE = 128
+# A step takes fewer clips if they are long, to stay near this many windows.
+_BATCH_SIZE, _LEAST_BATCH, _BATCH_WINDOWS = 128, 24, 4096
 
 
 class Examples(NamedTuple):
@@ -57,8 +59,7 @@ def fit_head(
     detector: Detector, view: View, examples: Examples, config: TrainingConfig, l2: float, seed: int
 ) -> Head:
     """A new head: cross-entropy first, since soft F1 saturates from a cold start, then the loss."""
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed, examples.targets.device):
         head = detector.new_head(view).to(examples.embeddings.clips)
         objective = Objective(config).to(examples.targets.device)
         head.initialise(*examples)
@@ -67,9 +68,11 @@ def fit_head(
         inputs = head.inputs(examples.embeddings)
         optimiser = torch.optim.Adam(parameters)
         steps = config.warm_steps + config.loss_steps
+        windows = max(1, len(inputs.windows) // len(examples.targets))
+        size = max(_LEAST_BATCH, min(_BATCH_SIZE, _BATCH_WINDOWS // windows))
         for step in range(steps):
             optimiser.param_groups[0]["lr"] = config.backend_rate * (1 - step / steps)
-            chosen = torch.randperm(len(examples.targets))[:_BATCH_SIZE]
+            chosen = torch.randperm(len(examples.targets))[:size]
             scores, targets = head.score(inputs.select(chosen))[0], examples.targets[chosen]
             measure = cross_entropy if step < config.warm_steps else objective
             loss = measure(detector.margins(scores), targets) + l2 * head.penalty()

@@ -1,24 +1,28 @@
 """The LightningModule: one `fit` runs EM, fits the heads, tunes end to end and sets thresholds."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from ivtorch import ranks
 from ivtorch.config import TrainingConfig
-from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
 from ivtorch.errors import require
-from ivtorch.metrics import F1, Ranking
+from ivtorch.functional.batches import batch_indices
+from ivtorch.functional.randomness import seeded
+from ivtorch.metrics import Ranking
 from ivtorch.models.fitting import fit_extractor
 from ivtorch.progress import note
 from ivtorch.training.data import Batch, ClipDataModule
-from ivtorch.training.heads import Examples, Objective, calibrate, fit_head
-
-# Fewer validation clips can neither show that tuning helps nor place a threshold.
-_LEAST_VALIDATION = 20
+from ivtorch.training.finishing import LEAST_VALIDATION, State, finish
+from ivtorch.training.heads import Objective
+from ivtorch.waveforms import Waveform
+from ivtorch.workspace import Workspace
 
 
 class DetectorModule(LightningModule):
@@ -26,13 +30,24 @@ class DetectorModule(LightningModule):
 
     The frozen model is finished first and kept. The tuned one replaces it only if it ranks the
     validation clips better. The figures of the one kept end up in `detector.validation`.
+
+    Args:
+        detector: Trained in place.
+        config: The same that the DataModule has.
+        seed: Of EM's start and of the back-ends.
+        workspace: Where EM keeps its progress, and what does not fit in memory.
     """
 
     def __init__(
-        self, detector: Detector, config: TrainingConfig | None = None, seed: int = 0
+        self,
+        detector: Detector,
+        config: TrainingConfig | None = None,
+        seed: int = 0,
+        workspace: Workspace | None = None,
     ) -> None:
         super().__init__()
         self.detector, self.config, self.seed = detector, config or TrainingConfig(), seed
+        self.workspace = workspace
         self.objective = Objective(self.config)
         self.ranking = Ranking(len(detector.labels))
         # What a checkpoint needs beside the weights: L2 by head, the frozen model, the best epoch.
@@ -52,80 +67,35 @@ class DetectorModule(LightningModule):
             == (detector.config.sample_rate, detector.labels),
             "the clips must have the detector's sample rate and labels",
         )
-        if self.trainer.ckpt_path:
-            return
-        detector.eval()
-        detector.span.fill_(data.span)
-        detector.longest.fill_(data.longest)
-        waveforms = [*data.training.waveforms, *data.validation.waveforms, *data.unlabelled]
-        fit_extractor(detector.extractor, waveforms, self.config.em, self.seed)
-        self.progress = {"l2": {}, "best_score": -1.0, "best_epoch": -1}
-        unaware_heads = self._fit_heads()
-        self.progress |= {"frozen": self._snapshot(), "frozen_figures": self.detector.validation}
-        room_to_gain = self.detector.validation.get("average_precision", 1) < 1
-        if self.config.tuning.epochs and room_to_gain and len(data.validation) >= _LEAST_VALIDATION:
-            detector.heads.load_state_dict(unaware_heads)
+        if not self.trainer.ckpt_path:
+            tuning = self._fit_frozen()
+        elif not (tuning := not self.progress["stopped"]):
+            self.on_train_end()
+        if tuning:
             detector.train()
         else:
             self.trainer.limit_train_batches = 0
 
-    def _fit_heads(self) -> dict[str, Tensor]:
-        """Finish the model on the extractor as it stands.
+    def _fit_frozen(self) -> bool:
+        """Returns whether tuning follows, from heads that have not seen the validation clips."""
+        data, detector = self.data, self.detector.eval()
+        detector.span.fill_(data.span)
+        detector.longest.fill_(data.longest)
+        waveforms = [*data.training.waveforms, *data.validation.waveforms, *data.unlabelled]
+        fit_extractor(
+            detector.extractor, waveforms, self.config.em, self.seed, None, self.workspace
+        )
+        self.progress = {"l2": {}, "best_score": -1.0, "best_epoch": -1, "stopped": False}
+        unaware_heads = finish(detector, data, self.progress["l2"])
+        self.progress |= {"frozen": self._snapshot(), "frozen_figures": detector.validation}
+        room_to_gain = detector.validation.get("average_precision", 1) < 1
+        wanted = self.config.tuning.epochs and self.trainer.max_epochs != 0
+        if not (wanted and room_to_gain and len(data.validation) >= LEAST_VALIDATION):
+            return False
+        detector.heads.load_state_dict(unaware_heads)
+        return True
 
-        Heads are fitted without the validation clips, calibrated and judged on them, and then
-        fitted again on all clips. Returns the state of the first ones.
-        """
-        data, detector = self.data, self.detector
-        training = Examples.join(*map(self._examples, data.for_backends()))
-        validation = self._examples(data.validation) if len(data.validation) else None
-        if validation:
-            self._fit_and_choose_l2(training, validation)
-            if len(data.validation) >= _LEAST_VALIDATION:
-                calibrate(detector, validation)
-            with torch.no_grad():
-                self.detector.validation = self._measure(
-                    detector.score(validation.embeddings), validation.targets
-                )
-        unaware_heads = copy.deepcopy(detector.heads.state_dict())
-        everything = Examples.join(training, validation) if validation else training
-        for head in detector.each_head():
-            l2 = self.progress["l2"].get(head.view, self.config.l2[0])
-            fitted = fit_head(detector, head.view, everything, self.config, l2, self.seed)
-            head.load_state_dict(fitted.state_dict())
-        return unaware_heads
-
-    def _fit_and_choose_l2(self, training: Examples, validation: Examples) -> None:
-        chosen = self.progress["l2"]
-        for head in self.detector.each_head():
-            trials = []
-            for l2 in [chosen[head.view]] if head.view in chosen else self.config.l2:
-                trial = fit_head(self.detector, head.view, training, self.config, l2, self.seed)
-                with torch.no_grad():
-                    margins = self.detector.margins(trial(validation.embeddings))
-                trials.append(
-                    (self._measure(margins, validation.targets)["average_precision"], l2, trial)
-                )
-            _, chosen[head.view], best = max(trials, key=lambda trial: trial[:2])
-            head.load_state_dict(best.state_dict())
-
-    @torch.no_grad()
-    def _examples(self, clips: Clips) -> Examples:
-        embeddings = self.detector.extractor.embed_each(clips.waveforms)
-        return Examples(embeddings, clips.targets.to(embeddings.clips))
-
-    def _measure(self, scores: Tensor, targets: Tensor) -> dict[str, float]:
-        f1, ranking = F1(scores.shape[1]), Ranking(scores.shape[1])
-        decisions, targets = self.detector.decide(scores).cpu(), targets.cpu()
-        counted = f1(decisions, targets)
-        return {
-            "clips": len(targets),
-            "average_precision": float(ranking(scores.cpu(), targets)["mean_average_precision"]),
-            "macro_f1": float(counted["macro_f1"]),
-            "micro_f1": float(counted["micro_f1"]),
-            "accuracy": float((decisions == targets).all(1).float().mean()),
-        }
-
-    def _snapshot(self) -> dict[str, Tensor]:
+    def _snapshot(self) -> State:
         return copy.deepcopy(self.detector.state_dict())
 
     def configure_optimizers(self) -> Any:
@@ -150,28 +120,49 @@ class DetectorModule(LightningModule):
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Soft F1 does not add up over clips, so every rank takes the loss of the whole batch."""
         waveforms, targets = batch
-        embeddings = self.detector.extractor.embed_each(waveforms)
+        with seeded(self.seed + self.global_step, self.device):
+            # A rank without clips scores a stand-in, so that it too has gradients to average.
+            mine = self._scores(waveforms or [torch.zeros(self.detector.config.sample_rate)])
+        scores = ranks.gather_with_gradient(mine[: len(waveforms)], len(targets))
         # Each head answers for the labels alone, or the windows would not learn where events are.
-        losses = [
-            self.objective(self.detector.margins(head(embeddings)), targets)
-            + self.progress["l2"][head.view] * head.penalty()
-            for head in self.detector.each_head()
-        ]
-        loss = torch.stack(losses) @ (self.detector.fusion / self.detector.fusion.sum())
+        with ranks.alone():
+            losses = [
+                self.objective(self.detector.margins(own), targets)
+                + self.progress["l2"][head.view] * head.penalty()
+                for head, own in zip(self.detector.each_head(), scores.unbind(1), strict=True)
+            ]
+        loss = (torch.stack(losses) * self.detector.fusion).sum() / self.detector.fusion.sum()
         self.log("loss", loss, prog_bar=True, batch_size=len(targets))
         return loss
 
+    def _scores(self, waveforms: Sequence[Waveform]) -> Tensor:
+        """`(B, heads, K)`. Past `pass_seconds`, each part is computed again for its gradient."""
+
+        def score(clips: Sequence[Waveform], _: Tensor) -> Tensor:
+            embeddings = self.detector.extractor.embed_each(clips)
+            return torch.stack([head(embeddings) for head in self.detector.each_head()], 1)
+
+        # The tensor tells `checkpoint` which device's random state to restore.
+        here = self.detector.fusion
+        if self.data.fits_in_one_pass(waveforms):
+            return score(waveforms, here)
+        parts = batch_indices(waveforms)
+        scores = [
+            checkpoint(score, [waveforms[index] for index in part], here, use_reentrant=False)
+            for part in parts
+        ]
+        return torch.cat(scores)[torch.tensor([i for part in parts for i in part]).argsort()]
+
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        waveforms, targets = batch
-        self.ranking.update(
-            self.detector.score(self.detector.extractor.embed_each(waveforms)), targets
-        )
+        scores, targets = self.detector.score_each(batch.waveforms), batch.targets
+        self.ranking.update(scores.to(targets.device), targets[ranks.rank() :: ranks.count()])
 
     def on_validation_epoch_end(self) -> None:
         score = float(self.ranking.compute()["mean_average_precision"])
         self.ranking.reset()
-        self.log("average_precision", score, prog_bar=True)
+        self.log("average_precision", score, prog_bar=True, sync_dist=True)
         fitting = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
         if fitting and score > self.progress["best_score"]:
             best = {"best_score": score, "best_epoch": self.current_epoch, "best": self._snapshot()}
@@ -180,16 +171,16 @@ class DetectorModule(LightningModule):
     def on_train_epoch_end(self) -> None:
         stalled = self.current_epoch - self.progress["best_epoch"] >= self.config.tuning.patience
         if stalled or self.current_epoch + 1 >= self.config.tuning.epochs:
-            self.trainer.should_stop = True
+            self.trainer.should_stop = self.progress["stopped"] = True
 
     def on_train_end(self) -> None:
-        self.detector.eval().load_state_dict(self.progress.get("best") or self._snapshot())
-        self._fit_heads()
-        frozen = self.progress["frozen_figures"]
-        before, after = frozen["average_precision"], self.detector.validation["average_precision"]
+        detector, frozen = self.detector.eval(), self.progress["frozen_figures"]
+        detector.load_state_dict(self.progress.get("best") or self._snapshot())
+        finish(detector, self.data, self.progress["l2"])
+        before, after = frozen["average_precision"], detector.validation["average_precision"]
         if not after > before:
-            self.detector.load_state_dict(self.progress["frozen"])
-            self.detector.validation = frozen
+            detector.load_state_dict(self.progress["frozen"])
+            detector.validation = frozen
         kept = "tuned" if after > before else "frozen"
         note(
             f"Validation average precision: {before:.3f} frozen, {after:.3f} tuned; keeping {kept}"

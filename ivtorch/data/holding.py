@@ -1,0 +1,50 @@
+"""Decoded audio stays in memory while there is room, and is read again from disk after that."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from threading import Lock
+
+from torch import Tensor
+
+from ivtorch import ranks
+from ivtorch.data.audio import RawFormat, read_audio
+from ivtorch.waveforms import Deferred, Waveform, fingerprint
+from ivtorch.workspace import Workspace, read_tensors, write_tensors
+
+
+class AudioHolder:
+    """Ranks pool what they hold, so each takes its part of the workspace's limit."""
+
+    def __init__(self, sample_rate: int, workspace: Workspace) -> None:
+        self.sample_rate, self.workspace = sample_rate, workspace
+        self._room, self._lock = workspace.memory / ranks.count(), Lock()
+
+    def hold(
+        self,
+        path: Path,
+        recording: Tensor,
+        stretches: Sequence[tuple[int, int]],
+        raw: RawFormat | None = None,
+    ) -> list[Waveform]:
+        """The stretches of the recording, which is the file's contents."""
+        clips = [recording[start:end] for start, end in stretches]
+        with self._lock:
+            self._room -= sum(clip.nbytes for clip in clips)
+            fits = self._room >= 0
+        if fits:
+            return [clip.clone() if len(clip) < len(recording) else clip for clip in clips]
+        read = partial(read_audio, path.absolute(), self.sample_rate, raw)
+        if len(clips) > 1:
+            # Decoding it anew for each of its clips would take quadratic time.
+            if not (decoded := self.workspace.path(fingerprint(recording))).exists():
+                write_tensors(decoded, recording)
+            read = partial(read_tensors, decoded)
+        return [
+            Deferred(len(clip), partial(_stretch, read, *stretch), fingerprint(clip))
+            for clip, stretch in zip(clips, stretches, strict=True)
+        ]
+
+
+def _stretch(read: partial[Tensor], start: int, end: int) -> Tensor:
+    return read()[start:end].clone()

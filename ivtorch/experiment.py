@@ -1,0 +1,79 @@
+"""What every recipe does around its experiment: config, ranks, results folder, resuming."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from ivtorch import ranks
+from ivtorch.command import recipe_config
+from ivtorch.data.clips import Clips
+from ivtorch.errors import clean_exit
+from ivtorch.progress import note
+from ivtorch.report.output import claim_folder, unused_path
+from ivtorch.report.results import SUMMARY, Results
+from ivtorch.systems import System, Systems, SystemsConfig
+from ivtorch.training.launch import Machine, launched
+from ivtorch.waveforms import Waveform
+from ivtorch.workspace import Workspace, write_whole
+
+Config = TypeVar("Config", bound=SystemsConfig)
+
+
+class Run:
+    """One run of a recipe. Its folder is made by `begin`, once the input has proved usable."""
+
+    def __init__(self, name: str, config: SystemsConfig, resolved: str, machine: Machine) -> None:
+        self.config, self.resolved, self.machine = config, resolved, machine
+        self.out = config.out or ranks.from_first(lambda: unused_path(Path("results", name)))
+        self.workspace = Workspace(config.work or self.out / "unfinished", config.memory_gb)
+        self.results = Results()
+
+    def begin(self, outputs: Iterable[str], remark: str) -> None:
+        """Claim the folder for `config.yaml`, `results.csv` and the other outputs.
+
+        The folder of an unfinished run with the same config is taken up instead.
+        """
+        text, file = f"# {remark!r}\n{self.resolved}".encode(), self.out / "config.yaml"
+
+        def claim() -> None:
+            if (self.out / "unfinished").is_dir() and file.is_file() and file.read_bytes() == text:
+                return note(f"Resuming in {self.out}")
+            claim_folder(self.out, [file.name, "results.csv", *outputs])
+            (self.out / "unfinished").mkdir(exist_ok=True)
+            write_whole(file, text)
+
+        ranks.from_first(claim)
+
+    def systems(self, clips: Clips, ubm_waveforms: Sequence[Waveform] | None = None) -> Systems:
+        return Systems(self.config, clips, ubm_waveforms, self.machine, self.workspace)
+
+    def fit_each(
+        self, systems: Systems, condition: str, metric: str
+    ) -> Iterator[tuple[str, System]]:
+        """Each system, fitted. The caller adds its results, which are then written and noted."""
+        for name in self.config.systems:
+            start = time.perf_counter()
+            yield name, systems.fit(name)
+            self.write_results()
+            figure = self.results.mean(
+                system=name, condition=condition, metric=metric, label=SUMMARY
+            )
+            note(f"{condition} {name}: {metric} {figure:.3f} ({time.perf_counter() - start:.0f} s)")
+
+    def write_results(self) -> None:
+        self.results.write(self.out / "results.csv")
+
+
+def run_recipe(
+    kind: type[Config], defaults: Path, description: str | None, main: Callable[[Config, Run], None]
+) -> None:
+    """Parse the command line over the defaults file, and call `main` on every rank."""
+    with clean_exit():
+        config, resolved = recipe_config(kind, defaults, description)
+        config.check()
+        with launched(config.trainer_arguments()) as machine:
+            run = Run(defaults.stem, config, resolved, machine)
+            main(config, run)
+            Workspace(run.out / "unfinished").clear()
+            note(f"Wrote {run.out}")

@@ -1,0 +1,69 @@
+"""Waveforms that need not be in memory."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A waveform that is decoded or made whenever it is needed.
+
+    Args:
+        length: Its samples; near enough, since this only groups clips into batches.
+        load: Gives the tensor `(samples,)`.
+        key: Its `fingerprint`. Without one, it is loaded whenever that is needed.
+    """
+
+    length: int
+    load: Callable[[], Tensor]
+    key: str = ""
+
+    def __len__(self) -> int:
+        return self.length
+
+
+Waveform = Tensor | Deferred
+
+
+def loaded(waveform: Waveform) -> Tensor:
+    return waveform.load() if isinstance(waveform, Deferred) else waveform
+
+
+def load_ahead(batches: Iterable[Sequence[Waveform]]) -> Iterator[list[Tensor]]:
+    """Each batch, while worker threads load the next few."""
+    workers = min(8, torch.get_num_threads())
+    pending: deque[list[Callable[[], Tensor]]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+
+        def start(waveform: Waveform) -> Callable[[], Tensor]:
+            if isinstance(waveform, Deferred):
+                return pool.submit(waveform.load).result
+            return lambda: waveform
+
+        for batch in batches:
+            pending.append([start(waveform) for waveform in batch])
+            if len(pending) > workers:
+                yield [finish() for finish in pending.popleft()]
+        while pending:
+            yield [finish() for finish in pending.popleft()]
+
+
+def fingerprint(value: object) -> str:
+    """A key that changes with the contents of waveforms, tensors, configs, and nests of them."""
+    if isinstance(value, Deferred):
+        return value.key or fingerprint(value.load())
+    digest = hashlib.sha256()
+    if isinstance(value, Tensor):
+        digest.update(value.contiguous().numpy(force=True).data)
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            digest.update(fingerprint(item).encode())
+    else:
+        digest.update(repr(value).encode())
+    return digest.hexdigest()[:32]
