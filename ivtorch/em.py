@@ -88,5 +88,6 @@ def fit_em(
     objectives = []
     for _ in track(remaining, f"EM, {type(model).__name__}"):
         objectives.append(em_step(model, batches))
+        require(objectives[-1].isfinite(), "EM has no data, or data with NaN or infinite values")
         keep(model.state_dict())
     return [float(objective) for objective in objectives]

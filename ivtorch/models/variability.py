@@ -86,7 +86,6 @@ class TotalVariability(EMModel[Statistics]):
 
         The second step, minimum divergence, makes the prior match the training i-vectors.
         """
-        require(sums["clips"] > 0, "there are no statistics to train on")
         rank = self.matrix.shape[-1]
         cross = sums["cross"].T.reshape(self.matrix.shape)
         used = sums["counts"] > _MIN_COUNT

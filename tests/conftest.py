@@ -1,0 +1,99 @@
+import os
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+from types import SimpleNamespace
+
+import pytest
+import soundfile
+import torch
+from helpers import RATE, TINY_YAML, tiny_config
+
+import ivtorch
+from ivtorch.data.mixing import plan_mixtures
+from ivtorch.data.synthetic import synthetic_bank
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _subprocesses_import_this_tree():
+    os.environ["PYTHONPATH"] = str(ROOT)
+
+
+@pytest.fixture(scope="session")
+def bank():
+    return synthetic_bank(RATE, sources=12)
+
+
+@pytest.fixture(scope="session")
+def mixtures(bank):
+    return plan_mixtures(bank, 240, seed=0)
+
+
+@pytest.fixture(scope="session")
+def class_folders(bank, tmp_path_factory):
+    """`train` and `test`, each with a folder of birds, of dogs and of music."""
+    root = tmp_path_factory.mktemp("classes")
+    for sound in bank.events:
+        if sound.label in ("bird", "dog", "music"):
+            number = int(sound.source.rpartition("-")[2])
+            folder = root / ("train" if number < 9 else "test") / sound.label
+            folder.mkdir(parents=True, exist_ok=True)
+            samples = 0.5 * sound.waveform / sound.waveform.abs().max()
+            soundfile.write(folder / f"{sound.label}{number}.wav", samples.numpy(), RATE)
+    return root
+
+
+@pytest.fixture(scope="session")
+def tiny_yaml(tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "tiny.yaml"
+    path.write_text(TINY_YAML)
+    return path
+
+
+@pytest.fixture(scope="session")
+def model_folder(class_folders, tmp_path_factory):
+    """The default model, trained on the class folders."""
+    folder = tmp_path_factory.mktemp("models") / "default"
+    ivtorch.train(class_folders / "train", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def detector(model_folder):
+    return ivtorch.load(model_folder)
+
+
+@pytest.fixture
+def tiny():
+    return tiny_config()
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("no real audio beside the checkout")
+    return folder
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves `tmp_path` on the loopback address, and notes each request."""
+    requests = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            requests.append(self.path)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as http:
+        Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
+        yield SimpleNamespace(url=f"http://127.0.0.1:{http.server_port}", requests=requests)
+        http.shutdown()

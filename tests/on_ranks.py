@@ -1,0 +1,85 @@
+"""Run by test_ranks.py, alone and under torchrun: each rank saves what it computed."""
+
+import os
+import sys
+from dataclasses import replace
+
+import pytorch_lightning as pl
+import torch
+from helpers import tiny_config
+
+from ivtorch import ranks
+from ivtorch.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
+from ivtorch.data.mixing import plan_mixtures
+from ivtorch.data.synthetic import synthetic_bank
+from ivtorch.detector import Detector
+from ivtorch.em import fit_em
+from ivtorch.losses import MFoM
+from ivtorch.metrics import F1, Ranking
+from ivtorch.models import GMM
+from ivtorch.training import ClipDataModule, DetectorModule
+from ivtorch.waveforms import Deferred
+
+
+class FirstStep(pl.Callback):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        found["gradient"] = torch.cat([p.grad.flatten() for p in module.parameters()])
+        found["extractor"] = {
+            k: x.clone() for k, x in module.detector.extractor.state_dict().items()
+        }
+        found["loads"] = len(loads)
+
+
+def counted(waveform):
+    def load():
+        loads.append(1)
+        return waveform
+
+    return Deferred(len(waveform), load)
+
+
+found, loads = {}, []
+torch.set_num_threads(1)
+clips = plan_mixtures(synthetic_bank(sources=12), 250, seed=0)[0].clips(-6)
+config = tiny_config("--training.background=false", "--training.tuning.batch_size=2")
+torch.manual_seed(0)
+detector = Detector(config.model, clips.labels)
+pl.Trainer(
+    accelerator="cpu",
+    devices=int(os.environ.get("WORLD_SIZE", 1)),
+    strategy="ddp",
+    max_steps=1,
+    logger=False,
+    enable_checkpointing=False,
+    callbacks=[FirstStep()],
+).fit(
+    DetectorModule(detector, config.training),
+    datamodule=ClipDataModule(
+        replace(clips, waveforms=list(map(counted, clips.waveforms))), config.training
+    ),
+)
+found["validation"], found["thresholds"] = detector.validation, detector.thresholds
+
+# 499 rows, unevenly: with several ranks, the last has none.
+generator = torch.Generator().manual_seed(1)
+values, targets = (torch.randn(499, 4, generator=generator) for _ in range(2))
+mine = torch.arange(499).tensor_split([499] if ranks.count() < 3 else [100, 499])[ranks.rank()]
+values, targets = values[mine], targets[mine] > 1
+for metric in F1(4), Ranking(4):
+    if len(mine):
+        metric.update(values, targets)
+    found |= metric.compute()
+fit_em(gmm := GMM(3, 4), list(values.split(64)) if len(mine) else [], 3)
+found["gmm"] = gmm.state_dict()
+layer = torch.nn.Linear(4, 4)
+network = torch.nn.parallel.DistributedDataParallel(layer)
+MFoM()(network(values), targets).backward()
+found["soft_f1_gradient"] = layer.weight.grad
+
+few = clips.subset(range(40))
+hmm = HMMSystem(detector.extractor.streams[0], HMMConfig(2, 2, shared_iterations=2, folds=2))
+for system in hmm, SVMSystem(detector.extractor.extract_each, "gaussian", SVMConfig(folds=2)):
+    found[type(system).__name__] = ranks.shared_rows(
+        system.fit(few).score_each, clips.waveforms[-2:]
+    )
+torch.save(found, f"{sys.argv[1]}/{ranks.rank()}.pt")

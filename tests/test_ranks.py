@@ -1,0 +1,104 @@
+"""Real gloo processes give one process's answer."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import read_csv, relative_error
+
+import ivtorch
+
+TESTS = Path(__file__).parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+
+
+def call(*command, **options):
+    command = list(map(str, command))
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+def on_ranks(count, folder):
+    launcher = [sys.executable] if count == 1 else [*TORCHRUN, f"--nproc-per-node={count}"]
+    done = call(*launcher, TESTS / "on_ranks.py", folder, cwd=folder)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [torch.load(folder / f"{rank}.pt") for rank in range(count)]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return on_ranks(1, tmp_path_factory.mktemp("alone"))[0]
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_plain_trainer_em_losses_metrics_and_baselines_agree(expected, count, tmp_path):
+    """A batch has two clips, so the third rank has none."""
+    results = on_ranks(count, tmp_path)
+    loads = [result["loads"] for result in results]
+    assert sum(loads) == expected["loads"]
+    assert max(loads) < 1.3 * expected["loads"] / count
+    for found in results:
+        for name in "gradient", "soft_f1_gradient", "thresholds", "HMMSystem", "SVMSystem":
+            assert relative_error(found[name], expected[name]) < 0.01, name
+        for name in "extractor", "gmm", "validation":
+            torch.testing.assert_close(found[name], expected[name], atol=2e-3, rtol=0)
+        for name in "f1", "micro_f1", "average_precision", "eer":
+            assert torch.equal(found[name], expected[name])
+
+
+def test_train_on_two_devices_prints_once(class_folders, tiny_yaml, tmp_path):
+    arguments = ["train", class_folders / "train", "--config", tiny_yaml, "--out", tmp_path / "two"]
+    options = ["--devices", 2, "--trainer.accelerator", "cpu", "--memory-gb", 0.001]
+    done = call(sys.executable, "-m", "ivtorch", *arguments, *options)
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("macro_f1"), done.stderr.count("27 clips")) == (1, 1)
+    assert [path.name for path in tmp_path.iterdir()] == ["two"]
+    one, two = (
+        ivtorch.train(class_folders / "train", None, tiny_yaml),
+        ivtorch.load(tmp_path / "two"),
+    )
+    probe = torch.randn(2, 16000)
+    assert relative_error(two(probe), one(probe)) < 0.01
+
+
+def test_a_recipe_runs_under_torchrun(tiny_yaml, tmp_path):
+    done = call(
+        *(*TORCHRUN, "--nproc-per-node=2", TESTS.parent / "recipes" / "mixed_snr.py"),
+        *("--segments", 250, "--snrs", "[-9]", "--systems", "[multistream]"),
+        *("--multistream", tiny_yaml, "--trainer.accelerator", "cpu"),
+        cwd=tmp_path,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert (done.stdout.count("macro_f1"), done.stderr.count("tuned; keeping")) == (1, 1)
+    (folder,) = (tmp_path / "results").iterdir()
+    assert len(list(folder.iterdir())) == 4
+    assert sum(row["metric"] == "macro_f1" for row in read_csv(folder / "results.csv")) == 1
+
+
+FAILING = """
+import os
+from ivtorch import InputError
+from ivtorch.features import MFCC
+
+class Features(MFCC):
+    def describe(self, spectrogram, lengths):
+        if len(lengths) > 1 and os.environ["LOCAL_RANK"] == "{rank}":
+            raise InputError("rank {rank} gives up")
+        return super().describe(spectrogram, lengths)
+"""
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_failure_on_one_rank_ends_the_job_with_its_message(class_folders, tmp_path, rank):
+    (tmp_path / "failing.py").write_text(FAILING.format(rank=rank))
+    done = call(
+        *(sys.executable, "-m", "ivtorch", "train", class_folders / "train", "--out", "model"),
+        *("--model.streams", "[{features: failing.Features, components: 4}]"),
+        *("--devices", 2, "--trainer.accelerator", "cpu"),
+        cwd=tmp_path,
+    )
+    assert done.returncode != 0
+    assert done.stderr.count(f"rank {rank} gives up") == 1
+    assert "Traceback" not in done.stderr
+    assert not (tmp_path / "model").exists()

@@ -1,0 +1,114 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import soundfile
+import yaml
+from helpers import RATE, TINY_YAML, read_csv
+
+from ivtorch.data.audio import resample
+
+ROOT = Path(__file__).parents[1]
+SYSTEMS = ["hmm", "svm-linear", "svm-gaussian", "mfom", "mfom-end-to-end", "multistream"]
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    """Runs a recipe with tiny models, and returns the rows of its results."""
+    monkeypatch.chdir(tmp_path)
+    tiny = yaml.safe_load(TINY_YAML)
+    paper = {
+        "model": {"streams": [{"components": 16, "rank": 12}]},
+        "training": tiny["training"],
+    }
+    small = {"multistream": tiny, "paper": paper, "hmm": {"states": 2, "components": 3, "folds": 2}}
+    Path("small.yaml").write_text(yaml.safe_dump(small))
+
+    def run(name, *options, out="out"):
+        arguments = ["--config", "small.yaml", "--out", out, *map(str, options)]
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
+        return read_csv(Path(out, "results.csv"))
+
+    return run
+
+
+@pytest.fixture
+def esc50(bank, tmp_path):
+    """A stand-in with ESC-50's layout."""
+    folder, rows = tmp_path / "esc", ["filename,fold,target,category,esc10,src_file,take"]
+    (folder / "audio").mkdir(parents=True)
+    (folder / "meta").mkdir()
+    for n, sound in enumerate([*bank.events[:36], *bank.noises[4:12]]):
+        soundfile.write(folder / "audio" / f"{n}.wav", sound.waveform[: 2 * RATE], RATE, "FLOAT")
+        rows.append(f"{n}.wav,{n % 2 + 1},0,{sound.label},False,{n},A")
+    (folder / "meta" / "esc50.csv").write_text("\n".join(rows))
+    return folder
+
+
+def test_mixed_snr_runs_offline_and_repeats_from_its_own_config(recipe, capsys):
+    rows = recipe("mixed_snr.py", "--segments", 100, "--snrs", "[10]", "--seed", 3)
+    assert "SYNTHETIC" in capsys.readouterr().out
+    assert list(rows[0]) == ["system", "condition", "label", "metric", "value"]
+    assert [r["system"] for r in rows if r["metric"] == "macro_f1"] == SYSTEMS
+    assert {r["metric"] for r in rows if r["system"] == "multistream"} == {
+        *("precision", "recall", "f1", "macro_f1", "macro_pr_f1", "micro_f1"),
+        *("segment_f1", "event_f1"),
+    }
+    assert all(r["condition"] == "10dB" and 0 <= float(r["value"]) <= 1 for r in rows)
+    assert len(list(Path("out").glob("figure*.png"))) == 2
+    again = recipe("mixed_snr.py", "--config=out/config.yaml", "--systems=[mfom]", out="again")
+    assert again == [row for row in rows if row["system"] == "mfom"]
+    with pytest.raises(SystemExit, match="already holds"):
+        recipe("mixed_snr.py")
+
+
+def test_mixed_snr_takes_aurora_noises_and_another_backend(recipe, bank, class_folders):
+    Path("noises").mkdir()
+    for sound in bank.noises[::4]:
+        samples = resample(sound.waveform / sound.waveform.abs().max(), RATE, 8000) * 9000
+        samples.numpy().astype(">i2").tofile(f"noises/{sound.label}.raw")
+    rows = recipe(
+        "mixed_snr.py",
+        *("--config", ROOT / "configs" / "mixed_snr_findsounds_aurora.yaml"),
+        *("--events", class_folders / "train", "--noise", "noises", "--segments", 60),
+        *("--systems", "[mfom]", "--backend", "ivtorch.backends.Cosine"),
+    )
+    assert {row["label"] for row in rows} == {"bird", "dog", "music", "all"}
+    assert {row["condition"] for row in rows} == {"10dB", "5dB", "0dB"}
+    assert "8000 Hz" in Path("out/config.yaml").read_text()
+
+
+def test_mixed_snr_takes_its_sounds_from_esc50(recipe, esc50):
+    rows = recipe(
+        "mixed_snr.py",
+        *("--config", ROOT / "configs" / "mixed_snr_esc50.yaml", "--esc50.folder", esc50),
+        *("--esc50.events", "[dog, bird]", "--esc50.noises", "[rain, engine]"),
+        *("--segments", 40, "--systems", "[svm-linear]", "--snrs", "[5]"),
+    )
+    assert {row["label"] for row in rows} == {"bird", "dog", "all"}
+
+
+def test_esc50_reports_each_fold_and_their_mean(recipe, esc50):
+    rows = recipe("esc50.py", "--data", esc50)
+    for system in "svm-gaussian", "multistream":
+        values = {row["condition"]: float(row["value"]) for row in rows if row["system"] == system}
+        assert values["mean"] == pytest.approx((values["fold1"] + values["fold2"]) / 2, abs=1e-5)
+        assert values["mean"] > 0.5
+        assert Path(f"out/confusion_{system}.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--sead", "1"], "sead"),
+        (["--systems", "[svm]"], "svm"),
+        (["--events", "."], "both --events and --noise"),
+        (["--events", "absent", "--noise", "."], "absent: no such folder"),
+    ],
+)
+def test_mistakes_end_with_one_message(recipe, options, message):
+    with pytest.raises(SystemExit, match=message):
+        recipe("mixed_snr.py", *options)
+    assert not Path("out").exists()

@@ -1,0 +1,110 @@
+from dataclasses import replace
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from helpers import tiny_config
+
+from ivtorch.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
+from ivtorch.detector import Detector
+from ivtorch.errors import InputError
+from ivtorch.metrics import Ranking
+from ivtorch.training import ClipDataModule, DetectorModule, fit_detector
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module")
+def sides(mixtures):
+    return [side.clips(snr=-9) for side in mixtures]
+
+
+def fit(clips, *options, **arguments):
+    config = tiny_config(*options)
+    return fit_detector(clips, config.model, config.training, **arguments)
+
+
+@pytest.fixture(scope="module")
+def frozen(sides):
+    return fit(sides[0], "--training.tuning.epochs=0")
+
+
+def average_precision(system, clips):
+    """Chance is 0.2."""
+    return Ranking(6)(system.score_each(clips.waveforms), clips.targets)["mean_average_precision"]
+
+
+def same(one, other):
+    pairs = zip(one.state_dict().values(), other.state_dict().values(), strict=True)
+    return all(torch.equal(*pair) for pair in pairs)
+
+
+def test_tuning_moves_every_stream_and_repeats_with_its_seed(sides, frozen):
+    longer = [
+        "--training.tuning.epochs=8",
+        "--training.tuning.patience=8",
+        "--training.tuning.epoch_clips=96",
+    ]
+    tuned, again = (fit(sides[0], *longer) for _ in range(2))
+    assert tuned.validation["average_precision"] > frozen.validation["average_precision"]
+    assert average_precision(tuned, sides[1]) > 0.5
+    for before, after in zip(frozen.extractor, tuned.extractor, strict=True):
+        assert not same(before.ubm, after.ubm)
+        assert not same(before.variability, after.variability)
+    assert same(tuned, again)
+
+
+def test_tuning_that_does_harm_is_undone(sides, frozen):
+    assert same(fit(sides[0], "--training.tuning.ubm_rate=5"), frozen)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--model.backend=ivtorch.backends.Cosine", "--model.pooling=attention"],
+        ["--model.backend=ivtorch.backends.MLP", "--model.eta=2", "--model.window=null"],
+        ["--model.backend=ivtorch.backends.GaussianKernel", "--model.pooling=mean"],
+    ],
+    ids=lambda options: options[0].rpartition(".")[2],
+)
+def test_backends_learn_on_a_reused_extractor(sides, frozen, options):
+    detector = fit(sides[0], "--training.tuning.epochs=0", *options, extractor=frozen.extractor)
+    assert same(detector.extractor, frozen.extractor)
+    assert average_precision(detector, sides[1]) > 0.4
+
+
+def test_baselines_learn(mixtures, frozen):
+    sides = [side.clips(snr=10) for side in mixtures]
+    systems = [
+        HMMSystem(frozen.extractor.streams[0], HMMConfig(2, 6, shared_iterations=4, folds=2)),
+        *(
+            SVMSystem(frozen.extractor.extract_each, kernel, SVMConfig())
+            for kernel in ("linear", "gaussian")
+        ),
+    ]
+    assert min(average_precision(system.fit(sides[0]), sides[1]) for system in systems) > 0.4
+
+
+def test_two_examples_of_a_class_and_a_class_without_any_do_not_stop_training(sides):
+    clips = sides[0].subset(range(30))
+    clips.targets[:, :2] = 0
+    clips.targets[:2, 0] = 1
+    assert fit(clips).score_each(clips.waveforms).isfinite().all()
+    with pytest.raises(InputError, match="cannot be single-label"):
+        fit(clips, "--model.task=single-label")
+
+
+def test_a_plain_trainer_runs_the_whole_job_and_resumes_it(sides, tiny, tmp_path):
+    training = replace(tiny.training, tuning=replace(tiny.training.tuning, epochs=3))
+
+    def run(checkpoint=None):
+        detector = Detector(tiny.model, sides[0].labels)
+        keep_all = pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+        trainer = pl.Trainer(max_epochs=3, logger=False, callbacks=[keep_all], accelerator="cpu")
+        data = ClipDataModule(sides[0], training)
+        trainer.fit(DetectorModule(detector, training), datamodule=data, ckpt_path=checkpoint)
+        return detector
+
+    whole = run()
+    assert average_precision(whole, sides[1]) > 0.5
+    assert same(run(tmp_path / "epoch=0.ckpt"), whole)
