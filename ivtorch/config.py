@@ -110,6 +110,8 @@ class ModelConfig:
         _require_positive(self, "window", "window_hop", "eta")
         require(4000 <= self.sample_rate <= 384_000, "sample_rate must be 4,000 to 384,000 Hz")
         require(self.streams, "a model needs at least one stream")
+        shortened = any(stream.feature_args.get("drop_repeats") for stream in self.streams)
+        require(not (shortened and self.window), "drop_repeats would shift the windows in time")
         hops = (self.window or self.window_hop) / self.window_hop
         require(abs(hops - round(hops)) < 1e-6, "window must be a whole number of window_hops")
 

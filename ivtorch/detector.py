@@ -56,10 +56,10 @@ class Detector(nn.Module):
         """`(B, S)` → `(B, K)` scores, positive meaning present; differentiable throughout."""
         return self.score(self.extractor.embed(waveforms, lengths))
 
-    @torch.no_grad()
     def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         """The scores, on the CPU, of any number of clips of any lengths."""
-        rows = map_batches(lambda *batch: self(*batch).cpu(), waveforms, self.extractor.device)
+        with self.extractor.unchanged():
+            rows = map_batches(lambda *batch: self(*batch).cpu(), waveforms, self.extractor.device)
         return torch.stack(rows) if rows else torch.zeros(0, len(self.labels))
 
     def score(self, embeddings: Embeddings) -> Tensor:

@@ -65,7 +65,8 @@ def embed(
     """Each file's i-vector: those of all streams, each of length one, joined."""
     extractor = model.extractor if isinstance(model, Detector) else model
     results = _each(extract_streamed, extractor, list_audio(audio, root), on_error)
-    return {entry.title: ivector for entry, ivector in results}
+    with extractor.unchanged():
+        return {entry.title: ivector for entry, ivector in results}
 
 
 def _each(

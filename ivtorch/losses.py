@@ -1,12 +1,19 @@
-"""Maximal figure-of-merit (MFoM) learning: F1 made differentiable."""
+"""Maximal figure-of-merit (MFoM) learning: F1 and detection cost made differentiable."""
 
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from ivtorch import ranks
 from ivtorch.errors import require
-from ivtorch.functional.decisions import competing_margins, f_beta, outcome_counts
+from ivtorch.functional.decisions import (
+    FALSE_ALARM_WEIGHT,
+    competing_margins,
+    f_beta,
+    outcome_counts,
+    ratio,
+)
 
 
 class MFoM(nn.Module):
@@ -45,11 +52,41 @@ class MFoM(nn.Module):
     def forward(self, scores: Tensor, targets: Tensor) -> Tensor:
         """Scores and 0/1 targets `(N, K)` → the loss."""
         require(scores.shape == targets.shape, "scores and targets must both be (clips, classes)")
-        accepted = self.margins(scores.float() if scores.itemsize < 4 else scores).sigmoid()
-        targets = targets.to(accepted)
+        margins = self.margins(scores.float() if scores.itemsize < 4 else scores)
+        return self.shortfall(margins.sigmoid(), targets.to(margins))
+
+    def shortfall(self, accepted: Tensor, targets: Tensor) -> Tensor:
         counts = ranks.sum_with_gradient(outcome_counts(accepted, targets))
         if self.average == "micro":
             return 1 - f_beta(counts.sum(1), self.beta)
         # A class without positives has Fβ = 0 whatever its scores: no gradient, and no share.
         present = (counts[0] + counts[2] > 1e-3).sum()
         return 1 - f_beta(counts, self.beta).sum() / present.clamp(min=1)
+
+
+class DetectionCost(MFoM):
+    """The mean over classes of `P_miss + weight · P_fa`, from soft counts: by default NIST's NDC.
+
+    Args:
+        false_alarm_weight: It sets the operating point that the model is tuned for.
+        alpha: Slope of the soft error.
+        offset: Its shift.
+    """
+
+    def __init__(
+        self,
+        false_alarm_weight: float = FALSE_ALARM_WEIGHT,
+        alpha: float = 1.0,
+        offset: float = 0.0,
+    ) -> None:
+        super().__init__(alpha=alpha, offset=offset)
+        require(false_alarm_weight > 0, "false_alarm_weight must be positive")
+        self.false_alarm_weight = false_alarm_weight
+
+    def shortfall(self, accepted: Tensor, targets: Tensor) -> Tensor:
+        counts = torch.cat([outcome_counts(accepted, targets), (1 - targets).sum(0, keepdim=True)])
+        hits, false_alarms, misses, others = ranks.sum_with_gradient(counts)
+        costs = ratio(misses, hits + misses) + self.false_alarm_weight * ratio(false_alarms, others)
+        # A class without positives would only be pushed towards silence, so it is left out.
+        present = hits + misses > 1e-3
+        return (costs * present).sum() / present.sum().clamp(min=1)

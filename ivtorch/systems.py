@@ -8,7 +8,17 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from ivtorch.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
+from ivtorch.baselines import (
+    ForestConfig,
+    ForestSystem,
+    GMMUBMSystem,
+    HMMConfig,
+    HMMSystem,
+    PLDAConfig,
+    PLDASystem,
+    SVMConfig,
+    SVMSystem,
+)
 from ivtorch.config import DetectorConfig, Resources
 from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
@@ -22,7 +32,17 @@ from ivtorch.waveforms import Waveform
 from ivtorch.workspace import Workspace
 
 SystemName = Literal[
-    "hmm", "svm-linear", "svm-gaussian", "mfom", "mfom-gaussian", "mfom-end-to-end", "multistream"
+    "hmm",
+    "svm-linear",
+    "svm-gaussian",
+    "mfom",
+    "mfom-gaussian",
+    "mfom-end-to-end",
+    "multistream",
+    "gmm-ubm",
+    "forest",
+    "ivector-plda",
+    "fusion",
 ]
 
 
@@ -43,7 +63,10 @@ class SystemsConfig(Resources):
         paper: The extractor of all but `multistream`, and the training of the `mfom` systems.
         multistream: The default model.
         hmm: The HMM baseline.
-        svm: The SVMs.
+        svm: The SVMs, the forest's too.
+        forest: The forest baseline.
+        plda: The `ivector-plda` system.
+        relevance: Of `gmm-ubm`'s MAP adaptation.
     """
 
     systems: list[SystemName] = field(default_factory=list)
@@ -54,12 +77,16 @@ class SystemsConfig(Resources):
     multistream: DetectorConfig = field(default_factory=DetectorConfig)
     hmm: HMMConfig = field(default_factory=HMMConfig)
     svm: SVMConfig = field(default_factory=SVMConfig)
+    forest: ForestConfig = field(default_factory=ForestConfig)
+    plda: PLDAConfig = field(default_factory=PLDAConfig)
+    relevance: float = 16.0
 
     def check(self) -> None:
         """Refuse a wrong setting before any work."""
         require(self.systems, "name at least one system")
         require(len(set(self.systems)) == len(self.systems), "a system is named twice")
-        require(self.seed >= 0, "the seed must not be negative")
+        require("fusion" not in self.systems, "fusion is a system of recipes/med_videos.py only")
+        require(0 <= self.seed < 2**32 and self.relevance > 0, "need seed ≥ 0 and relevance > 0")
         for config in (self.paper, self.multistream):
             check_config(config.with_backend(self.backend))
 
@@ -90,9 +117,15 @@ class Systems:
 
     def fit(self, name: SystemName) -> System:
         config, clips = self.config, self.clips
-        if name == "hmm":
+        if name in ("hmm", "forest"):
             stream = next(iter(self._new_extractor(config.paper)))
-            return HMMSystem(stream, config.hmm, config.seed).fit(clips)
+            if name == "hmm":
+                return HMMSystem(stream, config.hmm, config.seed).fit(clips)
+            return ForestSystem(stream, config.forest, config.svm, config.seed).fit(clips)
+        if name == "gmm-ubm":
+            return GMMUBMSystem(next(iter(self._paper_extractor)), config.relevance).fit(clips)
+        if name == "ivector-plda":
+            return PLDASystem(self._paper_extractor, config.plda, config.seed).fit(clips)
         if name in ("svm-linear", "svm-gaussian"):
             kernel: Literal["linear", "gaussian"] = "linear" if name == "svm-linear" else "gaussian"
             embed = self._paper_extractor.extract_each

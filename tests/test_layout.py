@@ -19,7 +19,7 @@ LAYERS = [
     "detector saving scanning inference",
     "baselines",
     "training",
-    "systems report evaluation experiment",
+    "systems report evaluation experiment med_scoring",
     "cli __init__ __main__",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

@@ -1,5 +1,6 @@
 """Back-ends: any `nn.Module` from `(..., in_features)` to `(..., num_classes)` scores."""
 
+from ivtorch.backends.plda import PLDA
 from ivtorch.backends.scorers import MLP, Cosine, GaussianKernel, Linear
 
-__all__ = ["MLP", "Cosine", "GaussianKernel", "Linear"]
+__all__ = ["MLP", "PLDA", "Cosine", "GaussianKernel", "Linear"]

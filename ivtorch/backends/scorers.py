@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ivtorch.errors import require
 from ivtorch.functional.product import as_float64, product
+from ivtorch.models.projections import cosine_scores, length_normalise
 
 
 class Linear(nn.Linear):
@@ -30,13 +31,11 @@ class Cosine(nn.Module):
         self.bias = nn.Parameter(torch.zeros(num_classes))
 
     def initialise(self, vectors: Tensor, targets: Tensor) -> None:
-        means = nn.functional.normalize(targets.T @ vectors, dim=1)
+        means = length_normalise(targets.T @ vectors)
         self.prototypes.copy_(means.where(means.any(1, keepdim=True), self.prototypes))
 
     def forward(self, vectors: Tensor) -> Tensor:
-        unit = nn.functional.normalize
-        cosines = unit(vectors, dim=-1) @ unit(self.prototypes, dim=-1).T
-        return self.log_scale.exp() * cosines + self.bias
+        return self.log_scale.exp() * cosine_scores(vectors, self.prototypes) + self.bias
 
 
 class MLP(nn.Sequential):

@@ -57,8 +57,10 @@ class SVMSystem:
         self.embed, self.config, self.seed = embed, config, seed
         self.gammas: Sequence[float | None] = config.gammas if kernel == "gaussian" else [None]
 
-    def fit(self, clips: Clips) -> Self:
-        self.vectors = ranks.shared_rows(self.embed, clips.waveforms).double().numpy()
+    def fit(self, clips: Clips, vectors: Tensor | None = None) -> Self:
+        """`vectors` are those of the clips, if they are at hand."""
+        vectors = ranks.shared_rows(self.embed, clips.waveforms) if vectors is None else vectors
+        self.vectors = vectors.double().numpy()
         present, folds = clips.targets.numpy() > 0, clips.folds(self.config.folds, self.seed)
         require(len(set(folds)) > 1, "the SVMs need clips from at least two sources")
         held_out = [folds == fold for fold in np.unique(folds)[: self.config.folds_tried]]

@@ -95,6 +95,13 @@ def evaluate(options: Namespace) -> None:
     note(f"Wrote {options.out}")
 
 
+def score_med(options: Namespace) -> None:
+    from ivtorch import med_scoring
+
+    tables = options.ref, options.trials, options.detections, options.thresholds
+    med_scoring.print_nist_table(med_scoring.score_med(*tables))
+
+
 def _load(options: Namespace) -> "ivtorch.Detector":
     return ivtorch.load(options.model, options.backend, options.features).to(_device(options))
 

@@ -39,6 +39,11 @@ def parse_options(arguments: Sequence[str]) -> Namespace:
 
     evaluate = command("evaluate", "measure a detector on labelled audio", "MODEL", "DATA")
     evaluate.add_argument("--out", metavar="DIR", type=Path, required=True, help="tables and plots")
+
+    summary = "print NIST's table for a MED submission"
+    score = commands.add_parser("score-med", help=summary, description=summary)
+    for name in "--ref", "--trials", "--detections", "--thresholds":
+        score.add_argument(name, metavar="CSV", type=Path, required=True)
     return parser.parse_args(arguments)
 
 

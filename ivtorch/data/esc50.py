@@ -42,10 +42,14 @@ class Listing(NamedTuple):
         return Clips([waveform for _, waveform in decoded], targets, labels, sample_rate, sources)
 
 
+def is_esc50(folder: Path) -> bool:
+    return (folder / _TABLE).is_file()
+
+
 def list_esc50(folder: Path | None = None) -> Listing:
     """The clips of a local copy, or by default of the one downloaded to the user's cache."""
     folder = folder or download_esc50()
-    require((folder / _TABLE).is_file(), f"{folder}: is not ESC-50, since it has no {_TABLE}")
+    require(is_esc50(folder), f"{folder}: is not ESC-50, since it has no {_TABLE}")
     files, folds = [], []
     for row in read_table(folder / _TABLE, ["filename", "fold", "category", "src_file"]):
         fold, path = row.number("fold"), folder / "audio" / row["filename"]

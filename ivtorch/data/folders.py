@@ -86,7 +86,10 @@ def _listed_sources(manifest: Path) -> dict[str, str]:
 
 
 def read_each(
-    read: Callable[[Item], Result], items: Sequence[Item], skip_bad: bool = False
+    read: Callable[[Item], Result],
+    items: Sequence[Item],
+    skip_bad: bool = False,
+    description: str = "Reading audio",
 ) -> Iterator[tuple[Item, Result]]:
     """Read on all cores and ranks. At the end, list every file that failed: as an error, or as skipped."""
 
@@ -98,7 +101,7 @@ def read_each(
 
     def attempt_all(mine: list[Item]) -> list[Result | InputError]:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return list(track(pool.map(attempt, mine), "Reading audio", len(mine)))
+            return list(track(pool.map(attempt, mine), description, len(mine)))
 
     faults = []
     for item, result in zip(items, ranks.shared_list(attempt_all, items), strict=True):

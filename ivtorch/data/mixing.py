@@ -21,7 +21,7 @@ _EVENT_COUNT_CHANCES = (0.2, 0.4, 0.4)
 _EVENT_POWER_SHARE = 0.25
 _NOISE_POWER_SHARE = 0.01
 _START_STEP = 16
-_TRAINING_FOLDS = 5
+_FOLDS = 5
 _NOISE_RMS = 0.05
 
 
@@ -33,6 +33,7 @@ class Placement:
     start: int
     length: int
     onset: int = 0
+    gain_db: float = 0.0
 
     def unit_power(self) -> Tensor:
         """The excerpt, looped if the sound is too short, with a mean square of one."""
@@ -52,12 +53,11 @@ class Segment:
     group: str
 
     def render(self, snr: float) -> Tensor:
-        """Each event's power, over its own duration, is `snr` decibels above the noise's."""
+        """Each event's power, over its own duration, is `snr` and its gain above the noise's."""
         mixture = self.noise.unit_power()
         for event in self.events:
-            mixture[event.onset : event.onset + event.length] += event.unit_power() * 10 ** (
-                snr / 20
-            )
+            gain = 10 ** ((snr + event.gain_db) / 20)
+            mixture[event.onset : event.onset + event.length] += gain * event.unit_power()
         return mixture * min(_NOISE_RMS, 0.99 / float(mixture.abs().max()))
 
 
@@ -99,6 +99,13 @@ def plan_mixtures(bank: Bank, segments: int, seed: int) -> tuple[Mixtures, Mixtu
     """
     require(segments >= 20, f"segments must be at least 20, not {segments}")
     rng = np.random.default_rng(seed)
+    train, test = split_sources(bank, rng)
+    folds = source_folds(train, rng)
+    return _draw(folds, segments // 2, rng), _draw([test], segments - segments // 2, rng)
+
+
+def split_sources(bank: Bank, rng: np.random.Generator) -> tuple[Bank, Bank]:
+    """Two halves that share no source, each with noise and every class."""
     train, test = _divide(bank, 2, rng)
     for side in (train, test):
         lacking = [f"class {label!r}" for label in bank.labels if label not in side.labels]
@@ -107,11 +114,16 @@ def plan_mixtures(bank: Bank, segments: int, seed: int) -> tuple[Mixtures, Mixtu
             not lacking,
             f"{', '.join(lacking)}: needs at least two sources, one to train on and one to test on",
         )
-    for count in range(_TRAINING_FOLDS, 0, -1):
-        folds = _divide(train, count, rng)
+    return train, test
+
+
+def source_folds(bank: Bank, rng: np.random.Generator) -> list[Bank]:
+    """Five parts that share no source; fewer if a part would lack noise or a class."""
+    for count in range(_FOLDS, 0, -1):
+        folds = _divide(bank, count, rng)
         if all(fold.noises and fold.labels == bank.labels for fold in folds):
             break
-    return _draw(folds, segments // 2, rng), _draw([test], segments - segments // 2, rng)
+    return folds
 
 
 def _divide(bank: Bank, parts: int, rng: np.random.Generator) -> list[Bank]:
@@ -137,7 +149,7 @@ def _draw(folds: Sequence[Bank], count: int, rng: np.random.Generator) -> Mixtur
     size = SEGMENT_SECONDS * rate
     noises = [(sound, fold) for fold, bank in enumerate(folds) for sound in bank.noises]
     noise_types = sorted({sound.label for sound, _ in noises})
-    loud_starts = cache(_loud_starts)
+    starts = cache(loud_starts)
     segments = []
     for index in range(count):
         noise_type = noise_types[rng.integers(len(noise_types))]
@@ -148,17 +160,17 @@ def _draw(folds: Sequence[Bank], count: int, rng: np.random.Generator) -> Mixtur
             sounds = [sound for sound in folds[fold].events if sound.label == label]
             sound = sounds[rng.integers(len(sounds))]
             length = min(EVENT_SECONDS * rate, len(sound.waveform))
-            start = int(rng.choice(loud_starts(sound, length, _EVENT_POWER_SHARE)))
+            start = int(rng.choice(starts(sound, length, _EVENT_POWER_SHARE)))
             events.append(Placement(sound, start, length, int(rng.integers(size - length + 1))))
         background = Placement(
-            noise, int(rng.choice(loud_starts(noise, size, _NOISE_POWER_SHARE))), size
+            noise, int(rng.choice(starts(noise, size, _NOISE_POWER_SHARE))), size
         )
         group = f"fold {fold}" if len(folds) > 1 else f"segment {index}"
         segments.append(Segment(background, tuple(events), group))
     return Mixtures(segments, labels, rate)
 
 
-def _loud_starts(sound: Sound, length: int, share: float) -> np.ndarray:
+def loud_starts(sound: Sound, length: int, share: float) -> np.ndarray:
     """The starts of the excerpts that have `share` of the strongest excerpt's power."""
     if len(sound.waveform) <= length:
         return np.zeros(1, int)

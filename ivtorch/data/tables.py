@@ -39,7 +39,7 @@ class Row:
         if not (text := self[column]):
             return None
         require(
-            re.fullmatch(r"\+?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?", text),
+            re.fullmatch(r"\+?(\d+[.,]?\d*|[.,]\d+)([eE](-\d+|\+?\d\d?))?", text),
             f"{self}: {column} {text!r} is not a plain number from zero up, such as 12.5",
         )
         return float(text.replace(",", "."))

@@ -10,6 +10,7 @@ from ivtorch.errors import require
 from ivtorch.features.mel import MelFeatures
 from ivtorch.functional.product import product
 from ivtorch.functional.sequences import deltas
+from ivtorch.functional.warping import drop_repeats, warp
 
 
 class MFCC(MelFeatures):
@@ -19,17 +20,26 @@ class MFCC(MelFeatures):
         sample_rate: Of the waveforms, in hertz.
         cepstra: Number of DCT coefficients to keep.
         deltas: Orders of slope to append; 2 gives Δ and ΔΔ.
+        drop_repeats: Whether only the first of a run of identical frames is kept.
+        warp: Seconds over which each value is warped to a Gaussian; None for no warping.
         **mel: Passed to `MelFeatures` and `LogMel`.
     """
 
     dct: Tensor
 
     def __init__(
-        self, sample_rate: int = 16000, cepstra: int = 13, deltas: int = 2, **mel: Any
+        self,
+        sample_rate: int = 16000,
+        cepstra: int = 13,
+        deltas: int = 2,
+        drop_repeats: bool = False,
+        warp: float | None = None,
+        **mel: Any,
     ) -> None:
         super().__init__(sample_rate, **mel)
         require(0 < cepstra <= self.mel.bands, f"cepstra must be 1 to {self.mel.bands} (bands)")
-        self.deltas = deltas
+        require(warp is None or 0 < warp <= 60, "warp must be 0 to 60 seconds")
+        self.deltas, self.drop_repeats, self.warp = deltas, drop_repeats, warp
         self.register_buffer("dct", create_dct(cepstra, self.mel.bands, "ortho"), persistent=False)
 
     def describe(self, spectrogram: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,4 +47,9 @@ class MFCC(MelFeatures):
         orders = [product(spectrogram, self.dct)]
         for _ in range(self.deltas):
             orders.append(deltas(orders[-1], lengths))
-        return torch.cat(orders, -1), lengths
+        features = torch.cat(orders, -1)
+        if self.drop_repeats:
+            features, lengths = drop_repeats(features, lengths)
+        if self.warp:
+            features = warp(features, lengths, round(self.warp * self.mel.frame_rate / 2))
+        return features, lengths

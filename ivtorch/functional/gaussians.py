@@ -58,6 +58,17 @@ def mixture_moments(frames: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return moments.T, likelihood * LN2
 
 
+def mixture_likelihoods(frames: Tensor, weights: Tensor) -> Tensor:
+    """`Σ_t ln p(x_t)` under each of M mixtures, in float64: `(T, D)`, `(M, C, 1+2D)` → `(M,)`."""
+    sums = []
+    with torch.no_grad(), full_precision(frames.device):
+        for chunk in frames.split(chunk_length(weights.shape[1], frames.device)):
+            expanded = expand(chunk)
+            logs = [exponentiate_(multiply(expanded, one.T), -1)[1] for one in weights]
+            sums.append(as_float64(torch.cat(logs, 1)).sum(0))
+    return torch.stack(sums).sum(0) * LN2
+
+
 class _BlockMoments(torch.autograd.Function):
     """With `γ = softmax(s)` and `a = ∂/∂γ`, the scores' gradient is `γ (a − Σ_c γ a)`."""
 

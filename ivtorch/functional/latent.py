@@ -46,10 +46,19 @@ def _solve(upper: Tensor, vectors: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(upper, halfway, upper=True)[..., 0]
 
 
-def _posteriors(counts: Tensor, sums: Tensor, matrix: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def packed_grams(matrix: Tensor) -> Tensor:
+    """Each `T_cᵀ T_c`: `(D, C, R)` → `(C, R(R+1)/2)`."""
+    with torch.no_grad(), full_precision(matrix.device):
+        parts = matrix.split(max(8, chunk_length(matrix.shape[-1] ** 2, matrix.device)), 1)
+        return torch.cat([pack(part.permute(1, 2, 0) @ part.transpose(0, 1)) for part in parts])
+
+
+def _posteriors(
+    counts: Tensor, sums: Tensor, matrix: Tensor, grams: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor]]:
     """The means w and the Cholesky factors U of `L = UᵀU`, chunk by chunk."""
     rank = matrix.shape[-1]
-    grams = pack(matrix.permute(1, 2, 0) @ matrix.transpose(0, 1))
+    grams = packed_grams(matrix) if grams is None else grams
     projected = multiply(sums.flatten(1), matrix.flatten(0, 1))
     step = max(_MIN_CHUNK, chunk_length(rank * rank, matrix.device))
     for chunk_counts, chunk_projected in zip(
@@ -69,10 +78,12 @@ class _PosteriorMean(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, counts: Tensor, sums: Tensor, matrix: Tensor, keep: bool) -> Tensor:
+    def forward(
+        ctx: Any, counts: Tensor, sums: Tensor, matrix: Tensor, grams: Tensor | None, keep: bool
+    ) -> Tensor:
         chunks, factors = [], []
         with full_precision(matrix.device):
-            for chunk, upper in _posteriors(counts, sums, matrix):
+            for chunk, upper in _posteriors(counts, sums, matrix, grams):
                 chunks.append(chunk)
                 if keep:
                     factors.append(upper)
@@ -82,7 +93,7 @@ class _PosteriorMean(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         counts, sums, matrix, means, *factors = ctx.saved_tensors
         with full_precision(matrix.device):
             solved = torch.cat(list(map(_solve, factors, gradient.split(len(factors[0])))))
@@ -92,13 +103,24 @@ class _PosteriorMean(torch.autograd.Function):
             residuals = torch.addcmul(sums, counts[:, None], offsets, value=-1)
             d_matrix = multiply(solved.T, residuals.flatten(1))
             d_matrix -= multiply(means.T, (counts[:, None] * d_sums).flatten(1))
-            return -offsets.mul_(d_sums).sum(1), d_sums, d_matrix.T.reshape(matrix.shape), None
+            return (
+                -offsets.mul_(d_sums).sum(1),
+                d_sums,
+                d_matrix.T.reshape(matrix.shape),
+                None,
+                None,
+            )
 
 
-def posterior_mean(counts: Tensor, sums: Tensor, matrix: Tensor) -> Tensor:
-    """Differentiable i-vectors: `(N, C)`, `(N, D, C)`, `(D, C, R)` → `(N, R)`."""
+def posterior_mean(
+    counts: Tensor, sums: Tensor, matrix: Tensor, grams: Tensor | None = None
+) -> Tensor:
+    """Differentiable i-vectors: `(N, C)`, `(N, D, C)`, `(D, C, R)` → `(N, R)`.
+
+    `grams` are the matrix's `packed_grams`, if they are at hand.
+    """
     keep = torch.is_grad_enabled() and any(x.requires_grad for x in (counts, sums, matrix))
-    return _PosteriorMean.apply(counts, sums, matrix, keep)
+    return _PosteriorMean.apply(counts, sums, matrix, grams, keep)
 
 
 def posterior_moments(
@@ -107,7 +129,7 @@ def posterior_moments(
     """w `(N, R)`, packed `E[w wᵀ] = L⁻¹ + w wᵀ`, and evidence `(wᵀ L w − ln |L|) / 2` `(N,)`."""
     chunks = []
     with torch.no_grad(), full_precision(matrix.device):
-        for means, upper in _posteriors(counts, sums, matrix):
+        for means, upper in _posteriors(counts, sums, matrix, None):
             second = torch.cholesky_inverse(upper, upper=True).mT
             second.addcmul_(means[:, :, None], means[:, None, :])
             fit = (means[:, None, :] @ upper.mT).square().sum((1, 2)) / 2

@@ -1,7 +1,8 @@
 """Evaluation, as torchmetrics `Metric`s that add up over batches and ranks."""
 
+from ivtorch.metrics.detection import Detection
 from ivtorch.metrics.events import EventF1, SegmentF1
 from ivtorch.metrics.f1 import F1
 from ivtorch.metrics.ranking import Curve, Ranking
 
-__all__ = ["F1", "Curve", "EventF1", "Ranking", "SegmentF1"]
+__all__ = ["F1", "Curve", "Detection", "EventF1", "Ranking", "SegmentF1"]

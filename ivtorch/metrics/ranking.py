@@ -42,6 +42,11 @@ class Curve(NamedTuple):
         """`Σ (R_n − R_{n−1}) P_n`; NaN without positives."""
         return (self.recall.diff() * self.precision[..., 1:]).sum(-1)
 
+    def miss_rate_at(self, false_alarm_rate: float) -> Tensor:
+        """The least that a threshold gives without more false alarms; NaN without either kind."""
+        misses = (1 - self.recall).where(self.false_alarm_rate <= false_alarm_rate, 1).amin(-1)
+        return misses.where(self.false_alarms[..., -1] > 0, torch.nan)
+
     def equal_error_rate(self) -> Tensor:
         """Where the miss and false-alarm rates cross; NaN without positives or negatives."""
         rate = self.false_alarm_rate

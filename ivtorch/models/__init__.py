@@ -3,7 +3,20 @@
 from ivtorch.models.extractor import Embeddings, Extractor
 from ivtorch.models.gmm import GMM, Statistics
 from ivtorch.models.hmm import HMM
+from ivtorch.models.plda import TwoCovariance
+from ivtorch.models.projections import LDA, WCCN
 from ivtorch.models.stream import Stream
 from ivtorch.models.variability import TotalVariability
 
-__all__ = ["GMM", "HMM", "Embeddings", "Extractor", "Statistics", "Stream", "TotalVariability"]
+__all__ = [
+    "GMM",
+    "HMM",
+    "LDA",
+    "WCCN",
+    "Embeddings",
+    "Extractor",
+    "Statistics",
+    "Stream",
+    "TotalVariability",
+    "TwoCovariance",
+]

@@ -1,6 +1,7 @@
 """The extractor: every stream's vectors, joined, for whole clips and for their windows."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, cast
 
 import torch
@@ -65,10 +66,18 @@ class Extractor(nn.Module):
         lengths = checked_lengths(waveforms, lengths)
         return self.vectors(self.align(waveforms, lengths, None))
 
-    @torch.no_grad()
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """A block without gradients or changes of parameters, in which many calls are cheaper."""
+        with torch.no_grad(), ExitStack() as stack:
+            for stream in self:
+                stack.enter_context(stream.variability.unchanged())
+            yield
+
     def extract_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         """`forward` for any number of clips of any lengths, on the CPU."""
-        return torch.stack(map_batches(self, waveforms, self.device)).cpu()
+        with self.unchanged():
+            return torch.stack(map_batches(self, waveforms, self.device)).cpu()
 
     def embed(self, waveforms: Tensor, lengths: Tensor | None = None) -> Embeddings:
         """The i-vectors and occupancies of each clip and of its windows."""
@@ -85,10 +94,10 @@ class Extractor(nn.Module):
             order += batch
         return Embeddings.join(parts).select(torch.tensor(order).argsort())
 
-    @torch.no_grad()
     def embed_shared(self, waveforms: Sequence[Waveform]) -> Embeddings:
         """`embed_each`, called alike on every rank, which share the work."""
-        parts, places = ranks.in_shares(lambda mine: self.embed_each(mine).to("cpu"), waveforms)
+        with self.unchanged():
+            parts, places = ranks.in_shares(lambda mine: self.embed_each(mine).to("cpu"), waveforms)
         return (Embeddings.join(parts).select(places) if parts[1:] else parts[0]).to(self.device)
 
     def runs(self, lengths: Tensor) -> tuple[Runs | None, Tensor]:

@@ -1,5 +1,6 @@
 """The diagonal Gaussian mixture that serves as universal background model (UBM)."""
 
+import copy
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -68,6 +69,14 @@ class GMM(EMModel[Tensor]):
             return Statistics(counts[:, 0], centred * precision)
         squares = torch.addcmul(second, first + centred, means, value=-1) * precision.square()
         return Statistics(counts[:, 0], centred * precision, squares)
+
+    @torch.no_grad()
+    def adapted(self, counts: Tensor, sums: Tensor, relevance: float = 16.0) -> "GMM":
+        """A copy with MAP means, `μ + σ Σγz / (N + relevance)`, from statistics `(C,)`, `(D, C)`."""
+        model = copy.deepcopy(self)
+        spreads = (self.mixture.log_variances / 2).exp()
+        model.mixture.locations.add_(spreads * (sums / (counts + relevance)).T)
+        return model
 
     def empty_batch(self) -> Tensor:
         return self.mixture.locations.detach()[:0]

@@ -1,13 +1,14 @@
 """The total-variability model, which turns Baum-Welch statistics into i-vectors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from ivtorch.em import EMModel, Sums
 from ivtorch.errors import InputError, require
-from ivtorch.functional.latent import posterior_mean, posterior_moments, unpack
+from ivtorch.functional.latent import packed_grams, posterior_mean, posterior_moments, unpack
 from ivtorch.functional.product import as_float64, product
 from ivtorch.models.gmm import Statistics
 
@@ -40,12 +41,24 @@ class TotalVariability(EMModel[Statistics]):
             f"rank {rank} must be 1 to {components * dim} (components × features)",
         )
         self.update_variances = update_variances
+        self._grams: Tensor | None = None
         self.matrix = nn.Parameter(torch.zeros(dim, components, rank))
         self.register_buffer("residual_variances", torch.ones(dim, components))
 
     def forward(self, statistics: Statistics) -> Tensor:
         """The i-vectors `E[w]`: `(N, D, C)` → `(N, R)`."""
-        return posterior_mean(*self._in_residual_units(statistics))
+        return posterior_mean(*self._in_residual_units(statistics), self._grams)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """A block that leaves the matrix alone, and so computes its products with itself once."""
+        outer = self._grams
+        if outer is None:
+            self._grams = packed_grams(self._in_residual_units(self.empty_batch())[2])
+        try:
+            yield
+        finally:
+            self._grams = outer
 
     def _in_residual_units(self, statistics: Statistics) -> tuple[Tensor, Tensor, Tensor]:
         if not self.update_variances:

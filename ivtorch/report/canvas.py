@@ -28,7 +28,7 @@ def canvas(path: Path, title: str, width: float, height: float) -> Iterator[Figu
     """A figure, sized in inches, that is saved when the block ends."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((width, height), layout="constrained")
-        figure.suptitle(printable(title))
+        figure.suptitle(printable(title), fontsize=11)
         yield figure
         figure.savefig(path, dpi=120)
 

@@ -36,15 +36,25 @@ def plot_f1_averages(results: Results, path: Path, title: str) -> None:
         _legend(figure)
 
 
-def _bars(axes: Axes, results: Results, label: str, metric: str, title: str) -> None:
+@first_only
+def plot_by_condition(results: Results, metric: str, path: Path, title: str) -> None:
+    """Elizalde's Figures 1 and 2: one figure of merit for each event and system."""
+    with canvas(path, title, max(8, 0.8 * len(results.distinct("condition"))), 4.2) as figure:
+        _bars(figure.add_subplot(), results, SUMMARY, metric, "", metric.replace("_", " "))
+        _legend(figure)
+
+
+def _bars(
+    axes: Axes, results: Results, label: str, metric: str, title: str, unit: str = "F1"
+) -> None:
     systems, conditions = results.distinct("system"), results.distinct("condition")
     places, width = np.arange(len(conditions)), 0.8 / len(systems)
     for number, system in enumerate(systems):
         where = {"system": system, "label": label, "metric": metric}
         heights = [results.mean(condition=condition, **where) for condition in conditions]
         axes.bar(places + (number + 0.5) * width - 0.4, heights, width, label=system)
-    axes.set_xticks(places, conditions)
-    axes.set(title=title, ylim=(0, 1), ylabel="F1")
+    axes.set_xticks(places, list(map(printable, conditions)))
+    axes.set(title=title, ylim=(0, 1), ylabel=unit)
     axes.grid(axis="y")
 
 

@@ -37,6 +37,13 @@ class Results(list[Result]):
     def mean(self, **where: str) -> float:
         return fmean(row.value for row in self._matching(where))
 
+    def averaged(self) -> "Results":
+        """The means over the conditions, under the condition `mean`."""
+        values: dict[Result, list[float]] = {}
+        for row in self:
+            values.setdefault(row._replace(condition="mean", value=0), []).append(row.value)
+        return Results(row._replace(value=fmean(some)) for row, some in values.items())
+
     def _matching(self, where: Mapping[str, str]) -> list[Result]:
         return [row for row in self if all(getattr(row, k) == v for k, v in where.items())]
 
@@ -50,6 +57,15 @@ class Results(list[Result]):
             rows.append([system, *values, fmean(values)])
         if rows:
             print_table(title, [metric, *conditions, "mean"], rows)
+
+    def print_by_condition(self, metric: str, title: str) -> None:
+        """Conditions against systems, for when the conditions are many."""
+        systems = self.distinct("system")
+        rows: list[list[Cell]] = [
+            [name, *(self.mean(system=s, condition=name, metric=metric) for s in systems)]
+            for name in self.distinct("condition")
+        ]
+        print_table(title, [metric, *systems], rows)
 
     def write(self, path: Path) -> None:
         write_csv(path, [Result._fields, *self])
