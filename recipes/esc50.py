@@ -34,7 +34,7 @@ def main(config: Config, run: Run) -> None:
     listing = list_esc50(config.data)
     folds = sorted(set(config.folds or listing.folds))
     require(set(folds) <= set(listing.folds), f"the folds are {sorted(set(listing.folds))}")
-    plots = {system: f"confusion_{system}.png" for system in config.systems}
+    plots: dict[str, str] = {system: f"confusion_{system}.png" for system in config.systems}
     clips = listing.read(config.sample_rate)
     run.begin(plots.values(), "ESC-50")
 

@@ -33,7 +33,7 @@ class Config(SystemsConfig):
     """The experiment.
 
     Args:
-        manifest: Labelled segments: `path`, `start`, `end`, `labels`. Without it, they are simulated.
+        manifest: Segments: `path`, `start`, `end`, `labels`. Without it, they are simulated.
         cut: Instead of the experiment, write the sheet to fill in for this folder of videos.
         skip_bad: Leave out videos that cannot be read, instead of stopping.
         bank: Sounds for the simulation: ESC-50 or class folders. By default, synthetic ones.
@@ -95,10 +95,11 @@ def table1(means: Results, clips: Clips, metrics: list[str]) -> list[list[Cell]]
     """A row for each class; a column for each metric and system, and one for the prevalence."""
     columns = [(metric, system) for metric in metrics for system in means.distinct("system")]
     header = [f"{metric} {system}" if metrics[1:] else system for metric, system in columns]
-    return [["label", *header, "positive"]] + [
+    rows: list[list[Cell]] = [
         [label, *(means.mean(label=label, metric=m, system=s) for m, s in columns), share]
         for label, share in zip(clips.labels, clips.targets.mean(0).tolist(), strict=True)
     ]
+    return [["label", *header, "positive"], *rows]
 
 
 def main(config: Config, run: Run) -> None:

@@ -20,6 +20,7 @@ from ivtorch.errors import require
 from ivtorch.experiment import Run, run_recipe
 from ivtorch.functional.decisions import FALSE_ALARM_WEIGHT
 from ivtorch.med_scoring import POOLED, ScoredTrials
+from ivtorch.metrics import Curve
 from ivtorch.progress import note
 from ivtorch.report.curves import plot_det
 from ivtorch.report.figures import plot_by_condition
@@ -121,7 +122,8 @@ def main(config: Config, run: Run) -> None:
     columns = {event: column for column, event in enumerate(corpus.events)}
     # A video without usable audio takes the extra last row, of zeros.
     places = torch.tensor([(rows.get(t.clip, -1), columns[t.event]) for t in corpus.trials]).T
-    title, pooled = f"{caption}, seed {config.seed}", {}
+    title = f"{caption}, seed {config.seed}"
+    pooled: dict[str, Curve] = {}
     for name in config.systems:
         members, on_validation, on_test, hours = zip(*map(fitted, parts(name)), strict=True)
         calibration = Calibration(config.fusion).fit(

@@ -1,4 +1,6 @@
 import os
+import runpy
+import sys
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -8,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 import soundfile
 import torch
-from helpers import RATE, TINY_YAML, tiny_config
+import yaml
+from helpers import RATE, TINY_YAML, read_csv, tiny_config
 
 import ivtorch
 from ivtorch.data.mixing import plan_mixtures
@@ -97,3 +100,24 @@ def server(tmp_path):
         Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
         yield SimpleNamespace(url=f"http://127.0.0.1:{http.server_port}", requests=requests)
         http.shutdown()
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    """Runs a recipe with tiny models, and returns the rows of its results."""
+    monkeypatch.chdir(tmp_path)
+    tiny = yaml.safe_load(TINY_YAML)
+    paper = {
+        "model": {"streams": [{"components": 16, "rank": 12}]},
+        "training": tiny["training"],
+    }
+    small = {"multistream": tiny, "paper": paper, "hmm": {"states": 2, "components": 3, "folds": 2}}
+    Path("small.yaml").write_text(yaml.safe_dump(small))
+
+    def run(name, *options, out="out", results=True):
+        arguments = ["--config", "small.yaml", "--out", out, *map(str, options)]
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
+        return results and read_csv(Path(out, "results.csv"))
+
+    return run

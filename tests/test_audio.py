@@ -57,6 +57,14 @@ def test_video_and_other_containers_are_read(tmp_path, name, codec, video):
     assert_is_the_tone(path.rename(tmp_path / "wrong.wav"))
 
 
+def test_a_title_that_is_not_utf8_does_no_harm(tmp_path):
+    path = encode(tmp_path / "a.mkv", tone(), RATE, "flac")
+    clean = read_audio(path, RATE)
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"caf\xe9"))
+    assert torch.equal(read_audio(path, RATE), clean)
+
+
 def test_raw_files_need_the_right_byte_order(tmp_path):
     (tone(2, 8000) * 2**15).astype(">i2").tofile(path := tmp_path / "car.raw")
     assert_is_the_tone(path, raw=RawFormat(8000, "big"))

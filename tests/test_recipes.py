@@ -1,37 +1,13 @@
-import runpy
-import sys
 from pathlib import Path
 
 import pytest
 import soundfile
-import yaml
-from helpers import RATE, TINY_YAML, read_csv
+from helpers import RATE
 
 from ivtorch.data.audio import resample
 
 ROOT = Path(__file__).parents[1]
 SYSTEMS = ["hmm", "svm-linear", "svm-gaussian", "mfom", "mfom-end-to-end", "multistream"]
-
-
-@pytest.fixture
-def recipe(tmp_path, monkeypatch):
-    """Runs a recipe with tiny models, and returns the rows of its results."""
-    monkeypatch.chdir(tmp_path)
-    tiny = yaml.safe_load(TINY_YAML)
-    paper = {
-        "model": {"streams": [{"components": 16, "rank": 12}]},
-        "training": tiny["training"],
-    }
-    small = {"multistream": tiny, "paper": paper, "hmm": {"states": 2, "components": 3, "folds": 2}}
-    Path("small.yaml").write_text(yaml.safe_dump(small))
-
-    def run(name, *options, out="out"):
-        arguments = ["--config", "small.yaml", "--out", out, *map(str, options)]
-        monkeypatch.setattr(sys, "argv", [name, *arguments])
-        runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
-        return read_csv(Path(out, "results.csv"))
-
-    return run
 
 
 @pytest.fixture

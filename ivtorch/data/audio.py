@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import soundfile
 import torch
 from torch import Tensor
 
@@ -102,6 +101,8 @@ def _read_raw(path: Path, raw: RawFormat | None) -> Blocks:
 
 
 def _read_container(path: Path) -> Blocks:
+    import soundfile
+
     try:
         file = soundfile.SoundFile(path)
     except soundfile.LibsndfileError:
@@ -112,7 +113,9 @@ def _read_container(path: Path) -> Blocks:
         yield from _read_with_ffmpeg(path) if file.format == "MP3" else _read_with_libsndfile(file)
 
 
-def _read_with_libsndfile(file: soundfile.SoundFile) -> Blocks:
+def _read_with_libsndfile(file: Any) -> Blocks:
+    import soundfile
+
     log = file.extra_info
     for stated, found in _SHORT_DATA.findall(log):
         whole = int(found) >= 0.99 * int(stated) or int(stated) >= _UNKNOWN_SIZE
@@ -134,9 +137,7 @@ def _read_with_ffmpeg(path: Path) -> Blocks:
     try:
         with (
             path.open("rb") as file,
-            av.open(
-                file, "r", container_options=_FFMPEG_OPTIONS, metadata_errors="replace"
-            ) as media,
+            av.open(file, "r", container_options=_FFMPEG_OPTIONS) as media,
         ):
             require(media.streams.audio, "has no audio track")
             yield from _read_track(media)

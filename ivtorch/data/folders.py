@@ -91,7 +91,7 @@ def read_each(
     skip_bad: bool = False,
     description: str = "Reading audio",
 ) -> Iterator[tuple[Item, Result]]:
-    """Read on all cores and ranks. At the end, list every file that failed: as an error, or as skipped."""
+    """Read on all cores and ranks. Then list every file that failed: as an error, or as skipped."""
 
     def attempt(item: Item) -> Result | InputError:
         try:

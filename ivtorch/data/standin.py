@@ -141,6 +141,7 @@ def write_video_corpus(folder: Path, bank: Bank, sizes: VideoSizes, seed: int) -
     videos += [video(event, test, "") for event in testing]
     clips = [f"{number:06}" for number in rng.permutation(len(videos))]
     files = [folder / "video" / f"HVC{clip}.mp4" for clip in clips]
+    folder.mkdir(parents=True, exist_ok=True)
     sums = _write_videos(dict(zip(files, videos, strict=True)), bank.sample_rate)
 
     def table(name: str, header: str, rows: Sequence[Sequence[object]]) -> None:

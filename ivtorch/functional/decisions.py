@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 FALSE_ALARM_WEIGHT = 0.999 / (80 * 0.001)
-"""Of `P_fa` in NIST's cost: a miss costs 80, a false alarm 1, and one trial in 1,000 is a target."""
+"""Of `P_fa` in NIST's cost: a miss costs 80, a false alarm 1, and the prior is 0.001."""
 # A class's own threshold counts as much as the shared one when it has this many positives.
 _SHARED_THRESHOLD_WEIGHT = 10
 

@@ -72,7 +72,7 @@ class GMM(EMModel[Tensor]):
 
     @torch.no_grad()
     def adapted(self, counts: Tensor, sums: Tensor, relevance: float = 16.0) -> "GMM":
-        """A copy with MAP means, `μ + σ Σγz / (N + relevance)`, from statistics `(C,)`, `(D, C)`."""
+        """A copy with MAP means `μ + σ Σγz / (N + relevance)`, from N `(C,)` and Σγz `(D, C)`."""
         model = copy.deepcopy(self)
         spreads = (self.mixture.log_variances / 2).exp()
         model.mixture.locations.add_(spreads * (sums / (counts + relevance)).T)

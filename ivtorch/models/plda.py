@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ivtorch import ranks
 from ivtorch.em import EMModel, Sums
 from ivtorch.functional.product import as_float64
-from ivtorch.models.projections import Classes, Projection, diagonalise
+from ivtorch.models.projections import LEAST_VARIANCE, Classes, Projection, diagonalise
 
 
 class TwoCovariance(EMModel[Classes]):
@@ -86,7 +86,7 @@ class TwoCovariance(EMModel[Classes]):
         # The input space's sphere, as it looks in these coordinates.
         sphere = matrix.T @ matrix
         white = torch.linalg.cholesky_ex(sphere).L
-        size = torch.cholesky_solve(within + between, white).trace() / len(sphere)
+        size = torch.cholesky_solve(within + between, white).trace() / len(sphere) + LEAST_VARIANCE
         turn, psi = diagonalise(within.lerp(size * sphere, self.projection.shrinkage), between)
         self.projection.restart(self.projection.mean, matrix @ turn)
         self.spread.copy_(psi.sqrt())

@@ -10,6 +10,7 @@ from ivtorch.functional.product import as_float64, product
 
 # A unit of `change` is this share of a typical entry of the closed form.
 _CHANGE_UNIT = 0.02
+LEAST_VARIANCE = 1e-12
 
 
 class Classes(NamedTuple):
@@ -37,8 +38,8 @@ class Classes(NamedTuple):
         weights = self.counts / self.counts.sum()
         offsets = self.means - (mean := weights @ self.means)
         within, between = self.scatter / self.counts.sum(), offsets.T * weights @ offsets
-        sphere = torch.eye(len(mean)).to(mean) * ((within + between).trace() / len(mean) + 1e-12)
-        return mean, within.lerp(sphere, shrinkage), between
+        size = (within + between).trace() / len(mean) + LEAST_VARIANCE
+        return mean, within.lerp(size * torch.eye(len(mean)).to(mean), shrinkage), between
 
 
 def whitening(covariance: Tensor) -> Tensor:
