@@ -36,7 +36,7 @@ class EMModel(nn.Module, ABC, Generic[Batch]):
 
     @abstractmethod
     def e_step(self, batch: Batch) -> Sums:
-        """float64 sums, the log-likelihood `objective` and its `frames` among them."""
+        """New float64 sums, the log-likelihood `objective` and its `frames` among them."""
 
     @abstractmethod
     def m_step(self, sums: Sums) -> None:
@@ -48,7 +48,7 @@ def accumulate(measure: Callable[[Batch], Sums], batches: Iterable[Batch], empty
     total: Sums = {}
     for batch in batches:
         for name, value in measure(batch).items():
-            total[name] = total[name].add_(value) if name in total else as_float64(value).clone()
+            total[name] = total[name].add_(value) if name in total else as_float64(value)
     return {
         name: ranks.sum_(as_float64(value).contiguous())
         for name, value in (total or measure(empty)).items()

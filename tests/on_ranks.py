@@ -21,13 +21,19 @@ from ivtorch.training import ClipDataModule, DetectorModule
 from ivtorch.waveforms import Deferred
 
 
+class Module(DetectorModule):
+    def on_fit_start(self):
+        super().on_fit_start()
+        # Later, threads that load ahead would make the count vary.
+        found["loads"] = len(loads)
+
+
 class FirstStep(pl.Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         found["gradient"] = torch.cat([p.grad.flatten() for p in module.parameters()])
         found["extractor"] = {
             k: x.clone() for k, x in module.detector.extractor.state_dict().items()
         }
-        found["loads"] = len(loads)
 
 
 def counted(waveform):
@@ -53,7 +59,7 @@ pl.Trainer(
     enable_checkpointing=False,
     callbacks=[FirstStep()],
 ).fit(
-    DetectorModule(detector, config.training),
+    Module(detector, config.training),
     datamodule=ClipDataModule(
         replace(clips, waveforms=list(map(counted, clips.waveforms))), config.training
     ),

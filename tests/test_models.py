@@ -16,7 +16,7 @@ from ivtorch.functional.batches import pad
 from ivtorch.functional.blocks import Runs
 from ivtorch.functional.gaussians import block_moments
 from ivtorch.functional.latent import posterior_mean
-from ivtorch.functional.product import product
+from ivtorch.functional.product import multiply, product
 from ivtorch.models import GMM, HMM, Statistics, TotalVariability
 
 
@@ -99,7 +99,9 @@ def test_ivectors_and_the_matrix_update_match_the_textbook_form():
     weighted = np.einsum("nc,nrs->crs", numbers(statistics.counts), second)
     expected = cross @ np.linalg.inv(weighted) @ np.linalg.cholesky(second.mean(0))
     em_step(model, [statistics])
-    assert relative_error(model.matrix.transpose(0, 1), expected) < 1e-4
+    # The matrix is defined up to a rotation of w.
+    found, expected = numbers(model.matrix.transpose(0, 1)).reshape(-1, 6), expected.reshape(-1, 6)
+    assert relative_error(torch.tensor(found @ found.T), expected @ expected.T) < 1e-4
 
 
 def test_residual_variances_are_recovered():
@@ -230,3 +232,24 @@ def test_the_fast_product_and_its_gradient_match_float64():
     assert relative_error(found, expected) < 1e-6
     gradients = (torch.autograd.grad(x.sin().sum(), [left, right]) for x in (found, expected))
     assert max(map(relative_error, *gradients)) < 1e-4
+
+
+def test_float32_ivectors_of_long_clips_match_float64():
+    """Few directions vary, so the precisions span five orders of magnitude."""
+    counts = 500 + 100 * torch.rand(30, 16)
+    offsets = torch.randn(30, 8) @ torch.randn(8, 12 * 16)
+    statistics = Statistics(counts, counts[:, None] * offsets.view(30, 12, 16))
+    model = TotalVariability(16, 12, 70)
+    fit_em(model, [statistics], 3)
+    expected = np.array([mean for mean, _ in textbook_posteriors(statistics, model.matrix)])
+    assert relative_error(model(statistics), expected) < 2e-5
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("turned", range(4))
+def test_the_fast_product_is_right_for_factors_in_any_layout(batch, turned):
+    left = torch.randn(*batch, 300, 70).mT if turned & 1 else torch.randn(*batch, 70, 300)
+    right = torch.randn(*batch, 130, 300).mT if turned & 2 else torch.randn(*batch, 300, 130)
+    for columns in right, right[..., 3:]:
+        expected = (left.double() @ columns.double()).float()
+        torch.testing.assert_close(multiply(left, columns), expected, atol=1e-4, rtol=1e-4)

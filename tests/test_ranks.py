@@ -37,7 +37,8 @@ def test_a_plain_trainer_em_losses_metrics_and_baselines_agree(expected, count, 
     results = on_ranks(count, tmp_path)
     loads = [result["loads"] for result in results]
     assert sum(loads) == expected["loads"]
-    assert max(loads) < 1.3 * expected["loads"] / count
+    # EM has four batches here, so one of three ranks takes two.
+    assert max(loads) < 1.4 * expected["loads"] / count
     for found in results:
         for name in "gradient", "soft_f1_gradient", "thresholds", "HMMSystem", "SVMSystem":
             assert relative_error(found[name], expected[name]) < 0.01, name

@@ -45,7 +45,8 @@ class RawFormat:
 
 def read_audio(path: str | Path, sample_rate: int, raw: RawFormat | None = None) -> Tensor:
     """The whole file, `(samples,)`."""
-    return torch.cat(list(stream_audio(path, sample_rate, raw)))
+    pieces = list(stream_audio(path, sample_rate, raw))
+    return torch.cat(pieces) if pieces[1:] else pieces[0]
 
 
 def stream_audio(
@@ -121,11 +122,12 @@ def _read_with_libsndfile(file: Any) -> Blocks:
         whole = int(found) >= 0.99 * int(stated) or int(stated) >= _UNKNOWN_SIZE
         require(whole, f"is cut off: {found} of {stated} bytes of audio")
     require("end-of-stream bit" not in log, "is cut off: its last Ogg page is missing")
-    samples = 0
+    # NumPy turns 16-bit samples into floats several times as fast as libsndfile does.
+    samples, stored = 0, "int16" if file.subtype == "PCM_16" else "float32"
     try:
-        while len(block := file.read(_BLOCK, "float32", always_2d=True)):
+        while samples < file.frames and len(block := file.read(_BLOCK, stored, always_2d=True)):
             samples += len(block)
-            yield block, file.samplerate
+            yield block * np.float32(2**-15) if stored == "int16" else block, file.samplerate
     except soundfile.LibsndfileError as error:
         raise InputError(f"is damaged or cut off ({error.error_string})") from None
     require(samples >= 0.99 * file.frames, f"is cut off after {samples / file.samplerate:.1f} s")

@@ -204,7 +204,7 @@ def _write_videos(videos: Mapping[Path, Segment], rate: int) -> list[str]:
         with path.open("wb") as file, av.open(file, "w", "mp4") as media:
             picture = media.add_stream("mpeg4", 1, width=16, height=16)
             sound = media.add_stream("aac", rate, {"aac_coder": "fast"}, layout="mono")
-            sound.bit_rate = 3 * rate
+            sound.codec_context.bit_rate = 3 * rate
             black = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8), "rgb24")
             frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
             frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)

@@ -72,19 +72,26 @@ class LogMel(nn.Module):
         lengths = (lengths - size).clamp(min=0) // self.hop + 1
         frames = waveforms.unfold(1, size, self.hop)
         step = chunk_length(self.fft_size, frames.device)
-        power = torch.cat(
-            [
-                self._band_power(part).flatten(0, 1)
-                for clips in frames.split(max(1, step // frames.shape[1]))
-                for part in clips.split(step, 1)
-            ]
-        ).unflatten(0, frames.shape[:2])
+        parts = [
+            part
+            for clips in frames.split(max(1, step // frames.shape[1]))
+            for part in clips.split(step, 1)
+        ]
+        power = torch.cat(list(self._band_powers(parts))).unflatten(0, frames.shape[:2])
         level = sliding_mean(power.mean(2, keepdim=True), lengths, self.span).clamp(min=_SILENCE)
         return (power / level).add_(self.floor).log_(), lengths
 
-    def _band_power(self, frames: Tensor) -> Tensor:
-        parts = torch.view_as_real(torch.fft.rfft(frames * self.window, self.fft_size)).flatten(2)
-        return product(parts.square(), self.filters)
+    def _band_powers(self, parts: list[Tensor]) -> Iterator[Tensor]:
+        """`(B, T, samples)` → `(B·T, bands)` for each part, the first being the largest."""
+        reused = parts[0].new_zeros(*parts[0].shape[:2], self.fft_size)
+        for frames in parts:
+            if frames.requires_grad:
+                windowed = frames * self.window
+            else:
+                windowed = reused[: len(frames), : frames.shape[1]]
+                torch.mul(frames, self.window, out=windowed[..., : len(self.window)])
+            spectrum = torch.view_as_real(torch.fft.rfft(windowed, self.fft_size))
+            yield product(spectrum.square_().flatten(2).flatten(0, 1), self.filters)
 
 
 class MelFeatures(nn.Module):

@@ -20,6 +20,8 @@ _LEAST_FILL = 0.7
 def pad(clips: Sequence[Tensor], device: torch.device | None = None) -> tuple[Tensor, Tensor]:
     """Zero-padded values `(B, longest, ...)` on the device, and lengths `(B,)` on the CPU."""
     lengths = torch.tensor([len(clip) for clip in clips])
+    if lengths.min() == lengths.max():
+        return (torch.stack(list(clips)) if clips[1:] else clips[0][None]).to(device), lengths
     return pad_sequence(list(clips), batch_first=True).to(device), lengths
 
 

@@ -26,6 +26,8 @@ def cut_blocks(values: Tensor, lengths: Tensor, blocks: Tensor) -> tuple[Tensor,
     length, count = lengths[clip, None], blocks.to(lengths.device)[clip, None]
     start, end = place[:, None] * length // count, (place[:, None] + 1) * length // count
     steps = start + torch.arange(int((end - start).max()), device=lengths.device)
+    if steps.numel() == values.shape[:2].numel() and (steps < end).all():
+        return values.reshape(*steps.shape, -1), values.new_ones(steps.shape, dtype=torch.bool)
     rows = (steps.minimum(length - 1) + clip[:, None] * values.shape[1]).flatten()
     frames = values.flatten(0, 1).index_select(0, rows.to(values.device))
     return frames.unflatten(0, steps.shape), (steps < end).to(values.device)

@@ -81,7 +81,7 @@ class _BlockMoments(torch.autograd.Function):
             share = real[..., None] / total
             shared = expanded[..., :width] * share
             ctx.save_for_backward(expanded, shared, densities, share, weights)
-            return shared.mT @ densities
+            return multiply(shared.mT, densities)
 
     @staticmethod
     @once_differentiable
@@ -89,14 +89,14 @@ class _BlockMoments(torch.autograd.Function):
         expanded, shared, densities, share, weights = ctx.saved_tensors
         with full_precision(gradient.device):
             gradient = gradient.contiguous()
-            d_scores = (shared @ gradient).mul_(densities)
+            d_scores = multiply(shared, gradient).mul_(densities)
             d_scores.addcmul_(densities, d_scores.sum(-1, keepdim=True) * share, value=-1)
             d_scores = d_scores.flatten(0, 1)
             d_weights = multiply(expanded.flatten(0, 1).T, d_scores).T * LN2
             if not ctx.needs_input_grad[0]:
                 return None, None, d_weights, None
             d_expanded = multiply(d_scores, weights * LN2).view_as(expanded)
-            d_expanded[..., : shared.shape[-1]] += (densities @ gradient.mT) * share
+            d_expanded[..., : shared.shape[-1]] += multiply(densities, gradient.mT) * share
             d_linear, d_square = d_expanded[..., 1:].chunk(2, -1)
             frames = expanded[..., 1:].chunk(2, -1)[0]
             return d_linear + 2 * frames * d_square, None, d_weights, None

@@ -1,12 +1,9 @@
 """The posterior of the latent vector w in `supervector = m + T w`, from whitened statistics.
 
-    L = I + Σ_c N_c T_cᵀ T_c        w = L⁻¹ Σ_c T_cᵀ F_c        Cov[w] = L⁻¹
-
-Symmetric matrices are packed to their lower triangles, which halves the product with the counts.
+L = I + Σ_c N_c T_cᵀ T_c        w = L⁻¹ Σ_c T_cᵀ F_c        Cov[w] = L⁻¹
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,61 +11,39 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ivtorch.functional.product import chunk_length, full_precision, multiply
+from ivtorch.functional.symmetric import Bands, bands_of, cholesky, gram_bands, solve
 
-# With fewer clips a chunk, reading the packed matrices would take longer than multiplying them.
-_MIN_CHUNK = 128
-
-
-@lru_cache(maxsize=16)
-def _triangle(rank: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Where each packed entry lies in the flat square, and each square entry in the triangle."""
-    rows, columns = torch.tril_indices(rank, rank)
-    places = torch.empty(rank, rank, dtype=torch.long)
-    places[rows, columns] = places[columns, rows] = torch.arange(len(rows))
-    return (rows * rank + columns).to(device), places.flatten().to(device)
+# With fewer clips at a time, reading the matrix's products would take longer than using them.
+_LEAST_CLIPS, _LEAST_FACTORED = 128, 4
 
 
-def pack(symmetric: Tensor) -> Tensor:
-    """`(N, R, R)` → `(N, R(R+1)/2)`."""
-    entries, _ = _triangle(symmetric.shape[-1], symmetric.device)
-    return symmetric.flatten(1).gather(1, entries.expand(len(symmetric), -1))
+def _solve(lower: Tensor, vectors: Tensor) -> Tensor:
+    return solve(lower, vectors[..., None])[..., 0]
 
 
-def unpack(packed: Tensor, rank: int) -> Tensor:
-    """`(N, R(R+1)/2)` → `(N, R, R)`."""
-    _, places = _triangle(rank, packed.device)
-    return packed.gather(1, places.expand(len(packed), -1)).unflatten(1, (rank, rank))
-
-
-def _solve(upper: Tensor, vectors: Tensor) -> Tensor:
-    """`(UᵀU)⁻¹ v`: `(N, R, R)`, `(N, R)` → `(N, R)`."""
-    halfway = torch.linalg.solve_triangular(upper.mT, vectors[..., None], upper=False)
-    return torch.linalg.solve_triangular(upper, halfway, upper=True)[..., 0]
-
-
-def packed_grams(matrix: Tensor) -> Tensor:
-    """Each `T_cᵀ T_c`: `(D, C, R)` → `(C, R(R+1)/2)`."""
+def matrix_grams(matrix: Tensor) -> Bands:
+    """Each `T_cᵀ T_c`, from `(D, C, R)`."""
     with torch.no_grad(), full_precision(matrix.device):
-        parts = matrix.split(max(8, chunk_length(matrix.shape[-1] ** 2, matrix.device)), 1)
-        return torch.cat([pack(part.permute(1, 2, 0) @ part.transpose(0, 1)) for part in parts])
+        return list(gram_bands(matrix.transpose(0, 1)))
 
 
 def _posteriors(
-    counts: Tensor, sums: Tensor, matrix: Tensor, grams: Tensor | None
+    counts: Tensor, sums: Tensor, matrix: Tensor, grams: Bands | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The means w and the Cholesky factors U of `L = UᵀU`, chunk by chunk."""
-    rank = matrix.shape[-1]
-    grams = packed_grams(matrix) if grams is None else grams
+    """The means w and the Cholesky factors K of `L = K Kᵀ`, chunk by chunk."""
+    step = max(_LEAST_FACTORED, chunk_length(matrix.shape[-1] ** 2, matrix.device))
+    clips = max(_LEAST_CLIPS, step)
+    if grams is None and len(counts) > clips:
+        grams = matrix_grams(matrix)
     projected = multiply(sums.flatten(1), matrix.flatten(0, 1))
-    step = max(_MIN_CHUNK, chunk_length(rank * rank, matrix.device))
-    for chunk_counts, chunk_projected in zip(
-        counts.split(step), projected.split(step), strict=True
-    ):
-        precision = unpack(multiply(chunk_counts.contiguous(), grams), rank)
-        precision.diagonal(dim1=1, dim2=2).add_(1)
-        # The transpose of a symmetric matrix is itself, already in LAPACK's column order.
-        upper = torch.linalg.cholesky_ex(precision.mT, upper=True).L
-        yield _solve(upper, chunk_projected), upper
+    for some, vectors in zip(counts.split(clips), projected.split(clips), strict=True):
+        precisions = [
+            multiply(some.contiguous(), band.flatten(1)).unflatten(1, band.shape[1:]).split(step)
+            for band in grams or gram_bands(matrix.transpose(0, 1))
+        ]
+        for part, *bands in zip(vectors.split(step), *precisions, strict=True):
+            lower = cholesky(bands, 1.0)
+            yield _solve(lower, part), lower
 
 
 class _PosteriorMean(torch.autograd.Function):
@@ -79,14 +54,14 @@ class _PosteriorMean(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, counts: Tensor, sums: Tensor, matrix: Tensor, grams: Tensor | None, keep: bool
+        ctx: Any, counts: Tensor, sums: Tensor, matrix: Tensor, grams: Bands | None, keep: bool
     ) -> Tensor:
         chunks, factors = [], []
         with full_precision(matrix.device):
-            for chunk, upper in _posteriors(counts, sums, matrix, grams):
+            for chunk, lower in _posteriors(counts, sums, matrix, grams):
                 chunks.append(chunk)
                 if keep:
-                    factors.append(upper)
+                    factors.append(lower)
         means = torch.cat(chunks)
         ctx.save_for_backward(counts, sums, matrix, means, *factors)
         return means
@@ -96,7 +71,9 @@ class _PosteriorMean(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         counts, sums, matrix, means, *factors = ctx.saved_tensors
         with full_precision(matrix.device):
-            solved = torch.cat(list(map(_solve, factors, gradient.split(len(factors[0])))))
+            solved = torch.cat(
+                list(map(_solve, factors, gradient.split([len(x) for x in factors])))
+            )
             loadings = matrix.flatten(0, 1).T
             d_sums = multiply(solved, loadings).view_as(sums)
             offsets = multiply(means, loadings).view_as(sums)
@@ -113,26 +90,25 @@ class _PosteriorMean(torch.autograd.Function):
 
 
 def posterior_mean(
-    counts: Tensor, sums: Tensor, matrix: Tensor, grams: Tensor | None = None
+    counts: Tensor, sums: Tensor, matrix: Tensor, grams: Bands | None = None
 ) -> Tensor:
     """Differentiable i-vectors: `(N, C)`, `(N, D, C)`, `(D, C, R)` → `(N, R)`.
 
-    `grams` are the matrix's `packed_grams`, if they are at hand.
+    `grams` are the matrix's `matrix_grams`, if they are at hand.
     """
     keep = torch.is_grad_enabled() and any(x.requires_grad for x in (counts, sums, matrix))
     return _PosteriorMean.apply(counts, sums, matrix, grams, keep)
 
 
-def posterior_moments(
-    counts: Tensor, sums: Tensor, matrix: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """w `(N, R)`, packed `E[w wᵀ] = L⁻¹ + w wᵀ`, and evidence `(wᵀ L w − ln |L|) / 2` `(N,)`."""
+def posterior_moments(counts: Tensor, sums: Tensor, matrix: Tensor) -> tuple[Tensor, Bands, Tensor]:
+    """w `(N, R)`, `E[w wᵀ] = L⁻¹ + w wᵀ`, and the evidence `(wᵀ L w − ln |L|) / 2` `(N,)`."""
     chunks = []
     with torch.no_grad(), full_precision(matrix.device):
-        for means, upper in _posteriors(counts, sums, matrix, None):
-            second = torch.cholesky_inverse(upper, upper=True).mT
+        for means, lower in _posteriors(counts, sums, matrix, None):
+            second = torch.cholesky_inverse(lower).mT
             second.addcmul_(means[:, :, None], means[:, None, :])
-            fit = (means[:, None, :] @ upper.mT).square().sum((1, 2)) / 2
-            chunks.append((means, pack(second), fit - upper.diagonal(0, 1, 2).log().sum(1)))
-    means, second, evidence = map(torch.cat, zip(*chunks, strict=True))
-    return means, second, evidence
+            fit = (means[:, None, :] @ lower).square().sum((1, 2)) / 2
+            evidence = fit - lower.diagonal(0, 1, 2).log().sum(1)
+            chunks.append((means, evidence, *(band.clone() for band in bands_of(second))))
+    means, evidence, *bands = map(torch.cat, zip(*chunks, strict=True))
+    return means, bands, evidence

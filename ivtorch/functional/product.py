@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# oneDNN's set-up per call outweighs its gain on products with fewer rows.
-_ONEDNN_MIN_ROWS = 64
+# oneDNN's set-up per call outweighs its gain with fewer rows, or fewer multiplications.
+_ONEDNN_MIN_ROWS, _ONEDNN_MIN_WORK = 16, 2**21
+_ONEDNN_MIN_COLUMNS_TO_COPY = 96
 
 
 @contextmanager
@@ -57,17 +58,20 @@ def _onednn_is_faster() -> bool:
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for code that is inside `full_precision` and brings its own gradient."""
-    if (
+    if not (
         left.is_cpu
         and left.dtype == torch.float32
-        and left.ndim == right.ndim == 2
-        and len(left) >= _ONEDNN_MIN_ROWS
-        and right.numel() > 0
-        and left.is_contiguous()
+        and left.shape[-2] >= _ONEDNN_MIN_ROWS
+        and left.shape[-2:].numel() * right.shape[-1] >= _ONEDNN_MIN_WORK
+        # oneDNN reads the right factor in either order, but the left one only row by row.
+        and (left.is_contiguous() or right.shape[-1] >= _ONEDNN_MIN_COLUMNS_TO_COPY)
         and _onednn_is_faster()
     ):
-        return torch.ops.mkldnn._linear_pointwise(left, right.T.contiguous(), None, "none", [], "")
-    return left @ right
+        return left @ right
+    if left.ndim == 3:
+        return torch.stack(list(map(multiply, left, right)))
+    weight = right.T if right.is_contiguous() else right.T.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, None, "none", [], "")
 
 
 class _Product(torch.autograd.Function):

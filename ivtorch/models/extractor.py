@@ -11,11 +11,13 @@ from ivtorch import ranks
 from ivtorch.config import ModelConfig
 from ivtorch.errors import require
 from ivtorch.features.mel import compute_each
-from ivtorch.functional.batches import map_batches, padded_batches
+from ivtorch.functional.batches import padded_batches
 from ivtorch.functional.blocks import Runs, ragged_range, starts_of
 from ivtorch.models.gmm import Statistics
 from ivtorch.models.stream import Stream, occupancy
 from ivtorch.waveforms import Waveform
+
+_SOLVED_TOGETHER = 32
 
 
 class Embeddings(NamedTuple):
@@ -76,8 +78,16 @@ class Extractor(nn.Module):
 
     def extract_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         """`forward` for any number of clips of any lengths, on the CPU."""
+        ivectors, waiting, order = [], [], []
         with self.unchanged():
-            return torch.stack(map_batches(self, waveforms, self.device)).cpu()
+            for batch, *audio in padded_batches(waveforms, self.device, "Clips"):
+                waiting.append(list(self.align(audio[0], checked_lengths(*audio), None)))
+                order += batch
+                # Each solve reads the whole matrix, so a batch of a few long clips waits for more.
+                if len(batch) * len(waiting) >= _SOLVED_TOGETHER or len(order) == len(waveforms):
+                    ivectors.append(self.vectors(map(Statistics.join, zip(*waiting, strict=True))))
+                    waiting.clear()
+        return torch.cat(ivectors).cpu()[torch.tensor(order).argsort()]
 
     def embed(self, waveforms: Tensor, lengths: Tensor | None = None) -> Embeddings:
         """The i-vectors and occupancies of each clip and of its windows."""

@@ -1,7 +1,7 @@
 """The diagonal Gaussian mixture that serves as universal background model (UBM)."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,12 @@ class Statistics(NamedTuple):
     """`Σ_t γ_tc z_tc`: `(N, D, C)`."""
     squares: Tensor | None = None
     """`Σ_t γ_tc z_tc²`: `(N, D, C)`. None at order 1."""
+
+    @staticmethod
+    def join(parts: Sequence["Statistics"]) -> "Statistics":
+        """Those of all their clips, one after another."""
+        fields = zip(*parts, strict=True)
+        return Statistics(*(torch.cat(field) for field in fields if field[0] is not None))
 
     def plus(self, other: "Statistics") -> "Statistics":
         """Those of both stretches of audio together."""

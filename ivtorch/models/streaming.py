@@ -14,6 +14,8 @@ from ivtorch.models.gmm import Statistics
 
 # A longer recording is aligned in parts, whose statistics add up.
 _PART_SECONDS = 200
+# Shorter ones are extracted together, once there are this many and they fill a part.
+_WAITING_CLIPS = 8
 
 
 def extract_streamed(
@@ -33,7 +35,7 @@ def extract_streamed(
             continue
         if result is None:
             short.append(first)
-        if result is not None or sum(map(len, short)) >= size:
+        if result is not None or (len(short) >= _WAITING_CLIPS and sum(map(len, short)) >= size):
             yield from _short(extractor, short)
         if result is not None:
             yield result
@@ -49,7 +51,7 @@ def _parts(pieces: Iterable[Tensor], size: int) -> Iterator[Tensor]:
             joined = torch.cat(pending)
             yield joined[:size]
             pending = [joined[size:]]
-    yield torch.cat(pending)
+    yield torch.cat(pending) if pending[1:] else pending[0]
 
 
 def _short(extractor: Extractor, waiting: list[Tensor]) -> list[Tensor]:

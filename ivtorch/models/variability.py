@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from ivtorch.em import EMModel, Sums
 from ivtorch.errors import InputError, require
-from ivtorch.functional.latent import packed_grams, posterior_mean, posterior_moments, unpack
-from ivtorch.functional.product import as_float64, product
+from ivtorch.functional.latent import matrix_grams, posterior_mean, posterior_moments
+from ivtorch.functional.product import as_float64, chunk_length, product
+from ivtorch.functional.symmetric import Bands, cholesky, solve
 from ivtorch.models.gmm import Statistics
 
 # A component with fewer frames in the whole corpus keeps its rows of the matrix.
@@ -41,7 +42,7 @@ class TotalVariability(EMModel[Statistics]):
             f"rank {rank} must be 1 to {components * dim} (components × features)",
         )
         self.update_variances = update_variances
-        self._grams: Tensor | None = None
+        self._grams: Bands | None = None
         self.matrix = nn.Parameter(torch.zeros(dim, components, rank))
         self.register_buffer("residual_variances", torch.ones(dim, components))
 
@@ -54,7 +55,7 @@ class TotalVariability(EMModel[Statistics]):
         """A block that leaves the matrix alone, and so computes its products with itself once."""
         outer = self._grams
         if outer is None:
-            self._grams = packed_grams(self._in_residual_units(self.empty_batch())[2])
+            self._grams = matrix_grams(self._in_residual_units(self.empty_batch())[2])
         try:
             yield
         finally:
@@ -79,13 +80,16 @@ class TotalVariability(EMModel[Statistics]):
         counts = as_float64(batch.counts).sum(0)
         sums = {
             "cross": as_float64(product(means.T, batch.sums.flatten(1))),
-            "weighted_second": as_float64(product(batch.counts.T, second)),
-            "second": as_float64(second.sum(0)),
             "clips": counts.new_tensor(len(means)),
             "counts": counts,
             "frames": counts.sum(),
             "objective": as_float64(evidence).sum(),
         }
+        # The weights of each component's second moment, and in a last row the prior's.
+        weights = torch.cat([batch.counts.T, torch.ones_like(evidence)[None]])
+        for number, band in enumerate(second):
+            moments = as_float64(product(weights, band.flatten(1)))
+            sums[f"band {number}"] = moments.unflatten(1, band.shape[1:])
         if self.update_variances:
             if batch.squares is None:
                 raise InputError("update_variances needs statistics of order 2")
@@ -95,24 +99,43 @@ class TotalVariability(EMModel[Statistics]):
         return sums
 
     def m_step(self, sums: Sums) -> None:
-        """`T_c = (Σ F_c wᵀ)(Σ N_c E[w wᵀ])⁻¹`, then `T ← T chol(mean E[w wᵀ])`.
+        """`T_c = (Σ F_c wᵀ)(Σ N_c E[w wᵀ])⁻¹`, then `T ← T chol(mean E[w wᵀ]) Q`.
 
         The second step, minimum divergence, makes the prior match the training i-vectors.
+        Q is a rotation, which changes no likelihood.
         """
         rank = self.matrix.shape[-1]
         cross = sums["cross"].T.reshape(self.matrix.shape)
+        bands = [value for name, value in sums.items() if name.startswith("band")]
         used = sums["counts"] > _MIN_COUNT
-        weighted = unpack(sums["weighted_second"], rank)
-        weighted.diagonal(0, 1, 2).add_(~used[:, None])
-        matrix = torch.cholesky_solve(cross.permute(1, 2, 0), _cholesky(weighted)).permute(2, 0, 1)
-        matrix = matrix.where(used[:, None], as_float64(self.matrix))
+        step = max(2, chunk_length(2 * rank * rank, cross.device))
+        for first in range(0, len(used), step):
+            part = slice(first, min(first + step, len(used)))
+            lower = _factor([band[part] for band in bands], ~used[part, None])
+            rows = solve(lower, cross[:, part].permute(1, 2, 0)).permute(2, 0, 1)
+            self.matrix[:, part] = rows.where(used[part, None], as_float64(self.matrix[:, part]))
         if self.update_variances:
-            residual = (sums["squares"] - (matrix * cross).sum(-1)) / sums["counts"]
+            explained = (as_float64(self.matrix) * cross).sum(-1)
+            residual = (sums["squares"] - explained) / sums["counts"]
             self.residual_variances.copy_(residual.clamp(min=_VARIANCE_FLOOR).where(used, 1))
-        self.matrix.copy_(matrix @ _cholesky(unpack(sums["second"][None] / sums["clips"], rank))[0])
+        prior = _factor([band[-1:] / sums["clips"] for band in bands], 0.0)[0]
+        turned = prior @ self._grading(prior, sums["counts"] / sums["clips"])
+        self.matrix.copy_(product(self.matrix, turned.to(self.matrix)))
+
+    def _grading(self, prior: Tensor, counts: Tensor) -> Tensor:
+        """Q, from one QR step on a typical clip's precision, which it leaves nearly diagonal.
+
+        Large and small directions then no longer share a column of T, so float32 i-vectors of
+        long clips stay exact. Eigenvectors would do too, but they jump when the data barely move.
+        """
+        weighted = (self.matrix * counts.sqrt().to(self.matrix)[:, None]).flatten(0, 1)
+        precision = prior.T @ as_float64(product(weighted.T, weighted)) @ prior
+        precision.diagonal().add_(1)
+        turn, triangle = torch.linalg.qr(precision)
+        return turn * triangle.diagonal().sign()
 
 
-def _cholesky(moments: Tensor) -> Tensor:
+def _factor(moments: Bands, ridge: Tensor | float) -> Tensor:
     """Sums of float32 products can fall short of positive definite by their rounding error."""
-    moments.diagonal(0, 1, 2).mul_(1 + 1e-6)
-    return torch.linalg.cholesky_ex(moments).L
+    diagonal = torch.cat([band.diagonal(0, 1, 2) for band in moments], 1)
+    return cholesky(moments, 1e-6 * diagonal + ridge)
