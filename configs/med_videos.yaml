@@ -2,9 +2,10 @@
 systems: [gmm-ubm, forest, ivector-plda, fusion, multistream]
 paper: elizalde.yaml
 multistream:
-  model: {task: multi-label}
+  # A video holds many sounds and an event has few videos: words, a firm penalty and no tuning.
+  model: {task: multi-label, words: 768, contrast: 0.75}
   training:
     loss: ivtorch.losses.DetectionCost
-    # Videos are long, so an epoch has fewer of them. Each has its own noise already.
+    l2: [0.06]
     background: false
-    tuning: {epochs: 4, epoch_clips: 128, batch_size: 16}
+    tuning: {epochs: 0}

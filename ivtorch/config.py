@@ -87,6 +87,8 @@ class ModelConfig:
         window_hop: Seconds from one window to the next.
         contrast: This much of a clip's mean window is subtracted from each of its windows.
         pooling: How the windows' scores make the clip's.
+        words: If set, a whole clip is described by this many acoustic words, not by one
+            i-vector. That suits long clips which hold many sounds.
         backend: Class path of the back-end.
         backend_args: For its constructor, beside `in_features` and `num_classes`.
         task: `auto` is single-label when every training clip has exactly one label.
@@ -100,6 +102,7 @@ class ModelConfig:
     window_hop: float = 0.5
     contrast: float = 0.5
     pooling: Literal["logsumexp", "attention", "mean"] = "logsumexp"
+    words: int = 0
     backend: str = "ivtorch.backends.Linear"
     backend_args: dict[str, Any] = field(default_factory=dict)
     task: Literal["auto", "multi-label", "single-label"] = "auto"
@@ -110,6 +113,8 @@ class ModelConfig:
         _require_positive(self, "window", "window_hop", "eta")
         require(4000 <= self.sample_rate <= 384_000, "sample_rate must be 4,000 to 384,000 Hz")
         require(self.streams, "a model needs at least one stream")
+        require(0 <= self.words <= 8192, "words must be 0 to 8,192")
+        require(self.window or not self.words, "words are kinds of window, so they need a window")
         shortened = any(stream.feature_args.get("drop_repeats") for stream in self.streams)
         require(not (shortened and self.window), "drop_repeats would shift the windows in time")
         hops = (self.window or self.window_hop) / self.window_hop

@@ -9,6 +9,7 @@ from torch import nn
 import ivtorch
 from ivtorch import backends
 from ivtorch.backends.pooling import Attention, LogSumExp, Mean
+from ivtorch.backends.words import Words
 from ivtorch.functional.decisions import competing_margins, fit_thresholds
 from ivtorch.losses import MFoM
 
@@ -87,3 +88,30 @@ class Plain(nn.Linear):
 def test_the_check_names_a_backends_fault(fault, message):
     with pytest.raises(ivtorch.InputError, match=message):
         ivtorch.check_backend(Plain, fault=fault)
+
+
+def test_words_tell_which_sounds_a_clip_holds_whatever_their_order_and_length():
+    sounds = torch.randn(6, 20)
+
+    def windows(*held, each=8):
+        return sounds[list(held)].repeat_interleave(each, 0) + 0.2 * torch.randn(
+            len(held) * each, 20
+        )
+
+    words = Words(20, 24)
+    training = torch.cat([windows(*torch.randperm(6)[:2].tolist()) for _ in range(40)])
+    words.initialise(training, torch.arange(40).repeat_interleave(16), 40)
+    clips = [windows(0, 1), windows(1, 0, each=3), windows(0, 2), windows(3, 4)]
+    owners = torch.repeat_interleave(torch.tensor([len(clip) for clip in clips]))
+    bags = words(joined := torch.cat(clips).requires_grad_(), owners, 4)
+    _, same, half, other = (bags @ bags[0]).tolist()
+    assert same > 0.9 > 0.7 > half > other
+    (gradient,) = torch.autograd.grad(bags[0, 0], joined)
+    assert gradient[:16].any()
+    assert not gradient[16:].any()
+
+
+def test_words_start_from_a_single_window():
+    words, window, owner = Words(20, 24), torch.randn(1, 20), torch.zeros(1, dtype=torch.long)
+    words.initialise(window, owner, 1)
+    assert words(window + 1, owner, 1).isfinite().all()

@@ -128,7 +128,10 @@ def test_the_simulations_keep_sources_apart(bank, tmp_path, monkeypatch):
     assert sum(map(len, folds)) == len(set().union(*folds))
 
 
-def test_med_videos_simulates_a_corpus_and_then_reads_it_with_a_mute_video(recipe):
+def test_med_videos_simulates_a_corpus_and_then_reads_it_with_a_mute_video(recipe, monkeypatch):
+    # Tiny models need an easier corpus than the real simulation.
+    for name, value in {"_ON_THEME": 1, "_SECONDS_A_SOUND": 1, "_SNR_DB": (10, 15)}.items():
+        monkeypatch.setattr(standin, name, value)
     sizes = "{events: 2, training_positives: 20, training_background: 10, test_background: 30,"
     sizes += " shortest: 6, longest: 9}"
     options = ["--paper.model.streams", "[{components: 16, rank: 12, feature_args: {warp: 3}}]"]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ivtorch.backends.pooling import Attention, LogSumExp, Mean, clip_means
+from ivtorch.backends.words import Words
 from ivtorch.config import ModelConfig
 from ivtorch.errors import require
 from ivtorch.models.extractor import Embeddings
@@ -18,7 +19,7 @@ _INPUT_LENGTH = 10.0
 
 
 class Head(nn.Module):
-    """Scores either the whole clip's vector, or each window's and pools them."""
+    """Scores either the whole clip's vector or bag of words, or each window and pools them."""
 
     centre: Tensor
     scale: Tensor
@@ -26,6 +27,8 @@ class Head(nn.Module):
     def __init__(self, view: View, config: ModelConfig, in_features: int, num_classes: int) -> None:
         super().__init__()
         self.view, self.contrast, self.num_classes = view, config.contrast, num_classes
+        self.words = Words(in_features, config.words) if view == "clip" and config.words else None
+        in_features = config.words if self.words else in_features
         sizes = {"in_features": in_features, "num_classes": num_classes}
         self.backend = construct(config.backend, **sizes, **config.backend_args)
         require(isinstance(self.backend, nn.Module), f"{config.backend} is not an nn.Module")
@@ -40,6 +43,8 @@ class Head(nn.Module):
     @torch.no_grad()
     def initialise(self, embeddings: Embeddings, targets: Tensor) -> None:
         """Standardise, and let the back-end start from the data; a window has its clip's labels."""
+        if self.words:
+            self.words.initialise(self._windows(embeddings), _owners(embeddings), len(targets))
         vectors = self._raw(embeddings)
         self.centre.copy_(vectors.mean(0))
         self.scale.copy_(_INPUT_LENGTH / (vectors.var(0, correction=0).sum() + 1e-6).sqrt())
@@ -48,8 +53,11 @@ class Head(nn.Module):
             self.backend.initialise((vectors - self.centre) * self.scale, labelled)
 
     def _raw(self, embeddings: Embeddings) -> Tensor:
-        if self.view == "clip":
-            return embeddings.clips
+        if self.words:
+            return self.words(self._windows(embeddings), _owners(embeddings), len(embeddings.clips))
+        return embeddings.clips if self.view == "clip" else self._windows(embeddings)
+
+    def _windows(self, embeddings: Embeddings) -> Tensor:
         owners = _owners(embeddings)
         means = clip_means(embeddings.windows, owners, len(embeddings.clips))
         return embeddings.windows.sub(means.index_select(0, owners), alpha=self.contrast)

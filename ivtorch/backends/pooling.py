@@ -13,9 +13,14 @@ def clip_means(values: Tensor, owners: Tensor, clips: int) -> Tensor:
     return sums / values.new_zeros(clips, 1).index_add(0, owners, torch.ones_like(values[:, :1]))
 
 
+def clip_peaks(values: Tensor, owners: Tensor, clips: int) -> Tensor:
+    """`(M, K)` → `(clips, K)`."""
+    lowest = values.new_full((clips, values.shape[1]), -torch.inf)
+    return lowest.scatter_reduce(0, owners[:, None].expand_as(values), values, "amax")
+
+
 def _log_mean_exp(values: Tensor, owners: Tensor, clips: int) -> Tensor:
-    peaks = values.new_full((clips, values.shape[1]), -torch.inf)
-    peaks.scatter_reduce_(0, owners[:, None].expand_as(values), values.detach(), "amax")
+    peaks = clip_peaks(values.detach(), owners, clips)
     return clip_means((values - peaks[owners]).exp(), owners, clips).log() + peaks
 
 
