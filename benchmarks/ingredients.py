@@ -45,6 +45,7 @@ VARIANTS = {
     "attention pooling": (replace(MODEL, pooling="attention"), FROZEN),
     "no background clips": (MODEL, replace(FROZEN, background=False)),
     "tuned, no augmentation": (MODEL, UNVARIED),
+    "tuned, no damping": (with_streams(damping=0.0), TrainingConfig()),
     "tuned: the default": (MODEL, TrainingConfig()),
 }
 

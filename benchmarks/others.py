@@ -1,0 +1,106 @@
+"""The peers' side of each stage: Kaldi, scikit-learn and hmmlearn, each at its best."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from measuring import Cost, of_command
+from workloads import Ours, Stages, Workload
+
+
+def kaldi(programs: Path, load: Workload, files: list[Path]) -> dict[str, Callable[[int], Cost]]:
+    """Each stage's cost on one core or two. Kaldi uses two by running a job on each half."""
+    if not (programs / "ivector-extract").is_file():
+        raise FileNotFoundError(f"there is no ivector-extract in {programs}")
+    folder, middle = files[0].parent, len(files) // 2
+    for job, some in {"all": files, "a": files[:middle], "b": files[middle:]}.items():
+        (folder / f"{job}.wavs").write_text("".join(f"{x.stem} {x.name}\n" for x in some))
+    setting = (
+        f"export PATH={shlex.quote(str(programs.resolve()))}:$PATH OMP_NUM_THREADS=1"
+        " OPENBLAS_NUM_THREADS=1; unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE"
+    )
+
+    def stage(each: str, join: str = "", after: str = "") -> Callable[[int], Cost]:
+        """`each` runs for every job `$j`; `join` adds two jobs' accumulators."""
+        one = f"j=all; {each}"
+        two = f"(j=a; {each}) & (j=b; {each}); wait $!; {join or ':'}"
+        return lambda cores: of_command(f"{setting}; {(one, two)[cores - 1]}; {after}", folder)
+
+    features = (
+        f"compute-mfcc-feats --dither=0 --num-ceps={load.cepstra} --num-mel-bins={load.bands}"
+        " scp:$j.wavs ark:- | add-deltas ark:- ark,scp:$j.ark,$j.scp"
+    )
+    posteriors = "gmm-global-get-post --n=20 --min-post=0.025 0.dubm scp:$j.scp ark:$j.post"
+    extract = (
+        "ivector-extract --compute-objf-change=false 1.ie scp:$j.scp ark,s,cs:$j.post ark:$j.iv"
+    )
+    keep_all = "--remove-low-count-gaussians=false"
+    stages = {
+        "features": stage(features),
+        "ubm": stage(
+            "gmm-global-acc-stats 0.dubm scp:$j.scp $j.acc",
+            "gmm-global-sum-accs all.acc a.acc b.acc",
+            f"gmm-global-est {keep_all} 0.dubm all.acc 1.dubm",
+        ),
+        "statistics": stage(posteriors),
+        "matrix": stage(
+            "ivector-extractor-acc-stats --compute-auxf=false --update-variances=false"
+            " 0.ie scp:$j.scp ark,s,cs:$j.post $j.iacc",
+            "ivector-extractor-sum-accs a.iacc b.iacc all.iacc",
+            "ivector-extractor-est --diagonalize=false 0.ie all.iacc 1.ie",
+        ),
+        "extract": stage(extract),
+        "audio-to-ivector": stage(f"{features}; {posteriors}; {extract}"),
+    }
+    stage(
+        f"{features}; gmm-global-init-from-feats --num-frames=100000 --num-gauss={load.components}"
+        f" --num-gauss-init=64 --num-iters=10 {keep_all} scp:all.scp 0.dubm;"
+        f" ivector-extractor-init --ivector-dim={load.rank} --use-weights=false"
+        " 'gmm-global-to-fgmm 0.dubm -|' 0.ie"
+    )(1)
+    return stages
+
+
+def scikit_learn(ours: Ours) -> Stages:
+    """In float32, from ivtorch's UBM."""
+    from sklearn.mixture import GaussianMixture
+
+    mixture = ours.stream.ubm.mixture
+    peer = GaussianMixture(len(mixture.weights), covariance_type="diag")
+    peer.weights_, peer.means_ = mixture.weights.numpy(), mixture.means.numpy()
+    peer.precisions_cholesky_ = mixture.variances.rsqrt().numpy()
+    frames = np.concatenate(ours.frames)
+    clips = [clip for values, _ in ours.features for clip in values.numpy()]
+
+    def statistics() -> None:
+        for clip in clips:
+            # Parts that stay in cache suit it better than a long clip whole.
+            for part in np.array_split(clip, -(-len(clip) // 2000)):
+                chances = peer.predict_proba(part)
+                chances.sum(0), chances.T @ part
+
+    # Its `fit` would add an initialisation and a last E-step to the iteration.
+    return {"ubm": lambda: peer._m_step(frames, peer._e_step(frames)[1]), "statistics": statistics}
+
+
+def hmmlearn(ours: Ours) -> Stages:
+    """From ivtorch's HMM."""
+    from hmmlearn.hmm import GMMHMM
+
+    if (hmm := ours.hmm) is None:
+        return {}
+    frames = np.concatenate(ours.frames)
+    lengths = np.concatenate([lengths for _, lengths in ours.features])
+
+    def iteration() -> None:
+        peer = GMMHMM(*hmm.mixture.weights.shape, implementation="log")
+        peer.startprob_ = hmm.start_logits.double().softmax(-1).numpy()
+        peer.transmat_ = hmm.transition_logits.double().softmax(-1).numpy()
+        peer.weights_, peer.means_ = hmm.mixture.weights.numpy(), hmm.mixture.means.numpy()
+        peer.covars_ = hmm.mixture.variances.numpy()
+        peer._check()
+        # Its `fit` would add k-means, even for parameters that are given.
+        peer._do_mstep(peer._do_estep(frames, lengths)[0])
+
+    return {"hmm": iteration}
