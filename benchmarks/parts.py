@@ -20,7 +20,6 @@ from ivtorch.baselines import (
     PLDASystem,
     SVMConfig,
 )
-from ivtorch.command import parse_config
 from ivtorch.config import DetectorConfig, EMConfig, ModelConfig
 from ivtorch.data.audio import read_audio, resample
 from ivtorch.data.clips import Clips
@@ -30,6 +29,7 @@ from ivtorch.functional.batches import map_batches, pad
 from ivtorch.functional.warping import warp
 from ivtorch.models import Extractor
 from ivtorch.models.fitting import fit_extractor
+from ivtorch.parsing import parse_config
 from ivtorch.waveforms import Deferred, Waveform
 
 CONFIG = Path(__file__).parents[1] / "configs" / "elizalde.yaml"

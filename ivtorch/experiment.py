@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from ivtorch import ranks
-from ivtorch.command import recipe_config
 from ivtorch.data.clips import Clips
 from ivtorch.errors import clean_exit
+from ivtorch.parsing import recipe_config
 from ivtorch.progress import note
 from ivtorch.report.output import claim_folder, unused_path
 from ivtorch.report.results import SUMMARY, Results

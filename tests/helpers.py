@@ -11,8 +11,8 @@ import torch
 import yaml
 
 from ivtorch import cli
-from ivtorch.command import parse_config
 from ivtorch.config import DetectorConfig
+from ivtorch.parsing import parse_config
 
 RATE = 16000
 TINY_YAML = """

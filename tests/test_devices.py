@@ -68,7 +68,7 @@ def test_em_needs_no_cpu_tensor_and_no_value_on_the_host():
 def test_a_training_step_needs_no_cpu_tensor_and_no_value_on_the_host(backend, pooling):
     streams = [*tiny_config().model.streams, ModelConfig().streams[-1]]
     config = ModelConfig(
-        streams=streams, backend=f"ivtorch.backends.{backend}", pooling=pooling, eta=2
+        streams=streams, words=8, backend=f"ivtorch.backends.{backend}", pooling=pooling, eta=2
     )
     detector = Detector(config, ["a", "b"]).to("meta")
     waveforms, lengths = pad([torch.zeros(n) for n in (300, 7 * RATE)], torch.device("meta"))

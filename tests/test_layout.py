@@ -8,7 +8,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "ivtorch"
 # Each line may import itself and the lines above it.
 LAYERS = [
-    "errors plugins config command",
+    "errors plugins config parsing",
     "ranks progress waveforms workspace",
     "functional",
     "em",

@@ -133,3 +133,11 @@ def test_one_long_recording_still_has_validation_clips_but_a_group_stays_whole(r
         clips, _ = read_clips(list_labelled(tmp_path / "table.csv"), AudioHolder(RATE, Workspace()))
         assert clips.held_out(5, 0).sum() == held
         assert torch.equal(clips.targets, torch.ones(8, 1))
+
+
+def test_a_comma_before_three_digits_is_decimal_only_among_semicolons(tmp_path):
+    (table := tmp_path / "clips.csv").write_text("path;labels;start\na.wav;dog;1,250")
+    assert list_labelled(table).entries[0].start == 1.25
+    table.write_text('path,labels,start\na.wav,dog,"1,250"')
+    with pytest.raises(InputError, match="thousands or decimals"):
+        list_labelled(table)

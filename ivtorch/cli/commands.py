@@ -19,7 +19,7 @@ from ivtorch.report.vectors import claim_vector_file, write_vectors
 
 
 def train(options: Namespace) -> None:
-    from ivtorch.command import parse_config
+    from ivtorch.parsing import parse_config
 
     config, _ = parse_config(ivtorch.DetectorConfig, options.configs + options.settings)
     require(

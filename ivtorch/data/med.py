@@ -121,6 +121,9 @@ def _read_judgements(tables: Sequence[Path]) -> dict[str, set[str]]:
             require(
                 kind in _INSTANCE_TYPES, f"{row}: unknown INSTANCE_TYPE {row['instance_type']!r}"
             )
+            require(
+                kind or row["eventid"].lower() in ("null", ""), f"{row}: INSTANCE_TYPE is empty"
+            )
             if kind == "positive":
                 events.add(row["eventid"])
     return judged

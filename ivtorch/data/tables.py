@@ -22,6 +22,7 @@ class Row:
     table: Path
     line: int
     cells: Mapping[str, str]
+    delimiter: str
 
     def __getitem__(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -41,6 +42,11 @@ class Row:
         require(
             re.fullmatch(r"\+?(\d+[.,]?\d*|[.,]\d+)([eE](-\d+|\+?\d\d?))?", text),
             f"{self}: {column} {text!r} is not a plain number from zero up, such as 12.5",
+        )
+        # Only where cells are parted by semicolons is a comma sure to be a decimal one.
+        require(
+            self.delimiter == ";" or not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text),
+            f"{self}: {column} {text!r} may be thousands or decimals; write it without a comma",
         )
         return float(text.replace(",", "."))
 
@@ -68,7 +74,7 @@ def read_table(
                     f"put quotes around a cell that holds {delimiter!r}",
                 )
                 named = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
-                rows.append(Row(path, lines.line_num, named))
+                rows.append(Row(path, lines.line_num, named, delimiter))
         require(rows, "has no rows under its header")
     except UnicodeDecodeError:
         raise InputError(f"{path}: is not UTF-8 text; save it as 'CSV UTF-8'") from None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ivtorch.functional.product import chunk_length, full_precision, multiply
-from ivtorch.functional.symmetric import Bands, bands_of, cholesky, gram_bands, solve
+from ivtorch.functional.symmetric import Bands, bands_of, cholesky, gram_bands, inverse, solve
 
 # With fewer clips at a time, reading the matrix's products would take longer than using them.
 _LEAST_CLIPS, _LEAST_FACTORED = 128, 4
@@ -105,7 +105,7 @@ def posterior_moments(counts: Tensor, sums: Tensor, matrix: Tensor) -> tuple[Ten
     chunks = []
     with torch.no_grad(), full_precision(matrix.device):
         for means, lower in _posteriors(counts, sums, matrix, None):
-            second = torch.cholesky_inverse(lower).mT
+            second = inverse(lower)
             second.addcmul_(means[:, :, None], means[:, None, :])
             fit = (means[:, None, :] @ lower).square().sum((1, 2)) / 2
             evidence = fit - lower.diagonal(0, 1, 2).log().sum(1)

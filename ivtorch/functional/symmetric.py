@@ -46,3 +46,11 @@ def solve(lower: Tensor, columns: Tensor) -> Tensor:
     """`(K Kᵀ)⁻¹ B`: `(N, R, R)`, `(N, R, M)` → `(N, R, M)`."""
     halfway = torch.linalg.solve_triangular(lower, columns, upper=False)
     return torch.linalg.solve_triangular(lower.mT, halfway, upper=True)
+
+
+def inverse(lower: Tensor) -> Tensor:
+    """`(K Kᵀ)⁻¹`. LAPACK's own inverse is the quicker, but would make a GPU wait for its check."""
+    if lower.is_cpu:
+        return torch.cholesky_inverse(lower).mT
+    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    return solve(lower, identity.expand_as(lower))

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from ivtorch import ranks
-from ivtorch.command import parse_config
 from ivtorch.config import DetectorConfig, Resources
 from ivtorch.data.clips import Clips
 from ivtorch.data.holding import AudioHolder
@@ -14,6 +13,7 @@ from ivtorch.data.segments import read_clips, read_unlabelled
 from ivtorch.detector import Detector
 from ivtorch.errors import require
 from ivtorch.models.extractor import Extractor
+from ivtorch.parsing import parse_config
 from ivtorch.progress import note
 from ivtorch.saving import require_free, save
 from ivtorch.training.fit import check_config, fit_detector, with_task

@@ -1,0 +1,47 @@
+"""The examples in the README and the guides run as they are written."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import soundfile
+import torch
+from helpers import RATE, run
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/extending.md", "docs/scaling.md"])
+def test_the_examples_run(page, class_folders, bank, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("clips").symlink_to(class_folders / "train")
+    Path("more_clips").symlink_to(class_folders / "test")
+    recording = torch.cat([sound.waveform for sound in bank.events[12:48:6]])
+    soundfile.write("recording.wav", recording / recording.abs().max(), RATE)
+
+    examples, text = 0, (ROOT / page).read_text(encoding="utf-8")
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        if named := re.match(r"# (\w+\.(py|yaml))\n", code):
+            Path(named[1]).write_text(code, encoding="utf-8")
+            monkeypatch.delitem(sys.modules, Path(named[1]).stem, raising=False)
+        elif language == "python":
+            exec(code, {})
+            examples += 1
+        # test_ranks.py covers several devices.
+        for command in re.findall("^ivtorch (?!.*--devices)(.*)", code, re.MULTILINE):
+            assert not run(capsys, *shlex.split(command, comments=True)).failure, command
+            examples += 1
+    assert examples
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+        for name, anchor in links:
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            if anchor:
+                headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [x.lower().replace(" ", "-") for x in headings], (page, anchor)
