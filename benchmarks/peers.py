@@ -9,6 +9,7 @@ import csv
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -128,7 +129,7 @@ def main() -> None:
         note("The audio is synthetic")
         bank = synthetic_bank()
     peak = measure_limits(options.device)
-    with options.out.open("w", newline="") if options.out else sys.stdout as file:
+    with options.out.open("w", newline="") if options.out else nullcontext(sys.stdout) as file:
         (table := csv.writer(file)).writerow(COLUMNS.split())
         for name, full in WORKLOADS.items():
             load = full._replace(clips=max(2, round(full.clips * options.scale)))

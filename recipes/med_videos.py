@@ -80,8 +80,10 @@ def prepare(config: Config, run: Run) -> tuple[Path, str]:
     outputs += [*FIGURES.values(), "det_pooled.png", "unusable.csv", "corpus"]
     if config.corpus:
         list_corpus(config.corpus, config.trials, config.judgements)
-        run.begin(outputs, config.corpus.resolve().name)
-        return config.corpus, config.corpus.resolve().name
+        simulated = any(config.corpus.glob("SIMULATION_*.csv"))
+        caption = "SIMULATION " * simulated + config.corpus.resolve().name
+        run.begin(outputs, caption)
+        return config.corpus, caption
     bank, caption = load_bank(config.bank, config.noise, config.sample_rate)
     run.begin(outputs, caption)
     write_video_corpus(run.out / "corpus", bank, config.simulation, config.seed)

@@ -153,6 +153,7 @@ def test_med_videos_simulates_a_corpus_and_then_reads_it_with_a_mute_video(recip
     mute = read_csv(Path("out/corpus/SIMULATION_TrialIndex.csv"))[0]["ClipID"]
     encode(Path(f"out/corpus/video/HVC{mute}.mp4"), tone(), RATE, video="mpeg4")
     rows = recipe("med_videos.py", "--corpus", "out/corpus", "--systems", "[gmm-ubm]", out="again")
+    assert "SIMULATION" in Path("again/config.yaml").read_text()
     (unusable,) = read_csv(Path("again/unusable.csv"))
     assert (unusable["ClipID"], unusable["cause"][-18:]) == (mute, "has no audio track")
     detections = read_csv(Path("again/gmm-ubm.detection.csv"))
