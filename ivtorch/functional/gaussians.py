@@ -17,6 +17,11 @@ LN2 = math.log(2)
 _FLOOR = -60.0
 
 
+def _chunk_length(densities: int, device: torch.device) -> int:
+    """Twice a cacheful: the products dominate here, and each has a set-up cost."""
+    return chunk_length(densities // 2, device)
+
+
 def expand(frames: Tensor) -> Tensor:
     """`x → [1, x, x²]`: `(..., D)` → `(..., 1+2D)`."""
     return torch.cat([torch.ones_like(frames[..., :1]), frames, frames * frames], -1)
@@ -48,7 +53,7 @@ def mixture_moments(frames: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     moments = as_float64(weights.new_zeros(weights.T.shape))
     likelihood = moments.new_zeros(())
     with torch.no_grad(), full_precision(frames.device):
-        for chunk in frames.split(chunk_length(len(weights), frames.device)):
+        for chunk in frames.split(_chunk_length(len(weights), frames.device)):
             expanded = expand(chunk)
             densities = multiply(expanded, weights.T)
             total, log_total = exponentiate_(densities, -1)
@@ -62,7 +67,7 @@ def mixture_likelihoods(frames: Tensor, weights: Tensor) -> Tensor:
     """`Σ_t ln p(x_t)` under each of M mixtures, in float64: `(T, D)`, `(M, C, 1+2D)` → `(M,)`."""
     sums = []
     with torch.no_grad(), full_precision(frames.device):
-        for chunk in frames.split(chunk_length(weights.shape[1], frames.device)):
+        for chunk in frames.split(_chunk_length(weights.shape[1], frames.device)):
             expanded = expand(chunk)
             logs = [exponentiate_(multiply(expanded, one.T), -1)[1] for one in weights]
             sums.append(as_float64(torch.cat(logs, 1)).sum(0))
@@ -107,7 +112,7 @@ def block_moments(frames: Tensor, real: Tensor, weights: Tensor, order: int = 1)
 
     `(N, T, D)`, `(N, T)`, `(C, 1+2D)` → `(N, 1 + order·D, C)`.
     """
-    step = chunk_length(frames.shape[1] * len(weights), frames.device)
+    step = _chunk_length(frames.shape[1] * len(weights), frames.device)
     width = 1 + order * frames.shape[-1]
     chunks = zip(frames.split(step), real.split(step), strict=True)
     return torch.cat([_BlockMoments.apply(*chunk, weights, width) for chunk in chunks])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# oneDNN's set-up per call outweighs its gain with fewer rows, or fewer multiplications.
+# oneDNN's set-up per call outweighs its gain with fewer rows, or fewer multiplications a thread.
 _ONEDNN_MIN_ROWS, _ONEDNN_MIN_WORK = 16, 2**21
 _ONEDNN_MIN_COLUMNS_TO_COPY = 96
 
@@ -62,7 +62,7 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
         left.is_cpu
         and left.dtype == torch.float32
         and left.shape[-2] >= _ONEDNN_MIN_ROWS
-        and left.shape[-2:].numel() * right.shape[-1] >= _ONEDNN_MIN_WORK
+        and left.shape[-2:].numel() * right.shape[-1] >= _ONEDNN_MIN_WORK * torch.get_num_threads()
         # oneDNN reads the right factor in either order, but the left one only row by row.
         and (left.is_contiguous() or right.shape[-1] >= _ONEDNN_MIN_COLUMNS_TO_COPY)
         and _onednn_is_faster()

@@ -14,7 +14,7 @@ from ivtorch.functional.product import product
 from ivtorch.models.mixture import Mixture
 
 # A whole clip is aligned in blocks of at most this many frames, which stay in cache.
-_LONGEST_BLOCK = 1024
+_LONGEST_BLOCK = 2048
 
 
 class Statistics(NamedTuple):
