@@ -16,7 +16,9 @@ class Deferred:
 
     Args:
         length: Its samples; near enough, since this only groups clips into batches.
-        load: Gives the tensor `(samples,)`.
+        load: Gives the tensor `(samples,)`. It runs in a worker thread, and should work in NumPy:
+            torch would start more OpenMP threads than there are cores, which then stop
+            spinning and make every small operation of the main thread wait for a wake-up.
         key: Its `fingerprint`. Without one, it is loaded whenever that is needed.
     """
 

@@ -167,3 +167,15 @@ def test_a_run_that_is_killed_again_and_again_reaches_the_same_model(manifest, t
     states = (ivtorch.load(tmp_path / name).state_dict() for name in ("model", "plain"))
     torch.testing.assert_close(*states, atol=0, rtol=0)
     assert not Path(tmp_path, "model.unfinished").exists()
+
+
+def test_loading_copies_nothing_with_torch(tmp_path):
+    """See `Deferred`: that would slow the main thread several times over."""
+    soundfile.write(path := tmp_path / "long.wav", recording := torch.rand(40 * RATE), RATE)
+    holder = AudioHolder(RATE, Workspace(memory_gb=0))
+    (clip,) = holder.hold(path, recording, [(0, len(recording))])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert len(clip.load()) == len(recording)
+    used = {event.key for event in profile.key_averages()}
+    assert "aten::slice" in used
+    assert not used & {"aten::cat", "aten::copy_"}

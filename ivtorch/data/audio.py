@@ -45,8 +45,8 @@ class RawFormat:
 
 def read_audio(path: str | Path, sample_rate: int, raw: RawFormat | None = None) -> Tensor:
     """The whole file, `(samples,)`."""
-    pieces = list(stream_audio(path, sample_rate, raw))
-    return torch.cat(pieces) if pieces[1:] else pieces[0]
+    pieces = [piece.numpy() for piece in stream_audio(path, sample_rate, raw)]
+    return torch.from_numpy(np.concatenate(pieces) if pieces[1:] else pieces[0])
 
 
 def stream_audio(

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from threading import Lock
 
+import torch
 from torch import Tensor
 
 from ivtorch import ranks
@@ -47,4 +48,4 @@ class AudioHolder:
 
 
 def _stretch(read: partial[Tensor], start: int, end: int) -> Tensor:
-    return read()[start:end].clone()
+    return torch.from_numpy(read()[start:end].numpy().copy())
