@@ -12,7 +12,8 @@ from ivtorch.data.audio import resample
 from ivtorch.data.mixing import plan_mixtures
 from ivtorch.data.synthetic import synthetic_bank
 
-clips = plan_mixtures(synthetic_bank(), 1000, seed=0)[0].clips(0)
+# Hard enough that the frozen model leaves room to gain, so that training includes the tuning.
+clips = plan_mixtures(synthetic_bank(), 1000, seed=0)[0].clips(-10)
 with open("clips.csv", "w") as table:
     print("path,labels,group", file=table)
     for n, (waveform, targets) in enumerate(zip(clips.waveforms, clips.targets)):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import av
 import numpy as np
+import soundfile
 import torch
 from measuring import of_call
 from workloads import RATE, WORKLOADS, write_wavs
@@ -84,15 +84,21 @@ def paper_systems(line: torch.Tensor, folder: Path) -> Iterator[Part]:
 def decoding(line: torch.Tensor, folder: Path) -> Iterator[Part]:
     """Ten minutes of stereo at 44.1 kHz, to 16 kHz."""
     samples = resample(audio := line[: 600 * RATE] / line.abs().max(), RATE, 44100).numpy()
-    for suffix, codec in ("wav", "pcm_s16le"), ("mp3", "mp3"), ("mp4", "aac"):
-        with av.open(str(path := folder / f"long.{suffix}"), "w") as media:
-            track: Any = media.add_stream(codec, 44100, layout="stereo")
-            for second in np.array_split(samples, 600):
-                frame = av.AudioFrame.from_ndarray(np.stack([second, second]), "fltp", "stereo")
-                frame.sample_rate = 44100
-                media.mux(track.encode(frame))
-            media.mux(track.encode())
-        yield f"decoding {suffix.upper()}", partial(read_audio, path, RATE), [audio]
+    seconds = np.array_split(np.stack([samples, samples], 1), 600)
+    for suffix in "wav", "mp3":
+        with soundfile.SoundFile(folder / f"long.{suffix}", "w", 44100, 2) as file:
+            for second in seconds:
+                file.write(second)
+    with av.open(str(folder / "long.mp4"), "w") as media:
+        track = media.add_stream("aac", 44100, {"aac_coder": "fast"}, layout="stereo")
+        for second in seconds:
+            frame = av.AudioFrame.from_ndarray(second.reshape(1, -1), "flt", "stereo")
+            frame.sample_rate = 44100
+            media.mux(track.encode(frame))
+        media.mux(track.encode())
+    for suffix in "wav", "mp3", "mp4":
+        read = partial(read_audio, folder / f"long.{suffix}", RATE)
+        yield f"decoding {suffix.upper()}", read, [audio]
 
 
 if __name__ == "__main__":
