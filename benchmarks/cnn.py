@@ -15,19 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from ivtorch.config import TrainingConfig, TuningConfig
-from ivtorch.data.bank import read_bank
 from ivtorch.data.clips import Clips
 from ivtorch.data.folders import class_files
-from ivtorch.data.mixing import plan_mixtures
-from ivtorch.errors import clean_exit
+from ivtorch.experiments.bank import read_bank
+from ivtorch.experiments.mixing import plan_mixtures
 from ivtorch.features import LogMel
 from ivtorch.functional.batches import map_batches, pad
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.metrics import F1, Ranking
-from ivtorch.progress import track
 from ivtorch.report.text import Cell, print_table
+from ivtorch.runtime.errors import clean_exit
+from ivtorch.runtime.progress import track
+from ivtorch.runtime.waveforms import Waveform, loaded
 from ivtorch.training import ClipDataModule
-from ivtorch.waveforms import Waveform, loaded
 
 
 class CNN(nn.Module):

@@ -9,8 +9,8 @@ from measuring import PYTHON, of_command
 MAKE_AUDIO = """
 import soundfile, torch
 from ivtorch.data.audio import resample
-from ivtorch.data.mixing import plan_mixtures
-from ivtorch.data.synthetic import synthetic_bank
+from ivtorch.experiments.mixing import plan_mixtures
+from ivtorch.experiments.synthetic import synthetic_bank
 
 # Hard enough that the frozen model leaves room to gain, so that training includes the tuning.
 clips = plan_mixtures(synthetic_bank(), 1000, seed=0)[0].clips(-10)

@@ -12,16 +12,16 @@ from statistics import fmean
 from typing import Any
 
 from ivtorch.config import AugmentationConfig, ModelConfig, TrainingConfig, TuningConfig
-from ivtorch.data.bank import read_bank
 from ivtorch.data.clips import Clips
-from ivtorch.data.esc50 import list_esc50
 from ivtorch.data.folders import class_files
-from ivtorch.data.mixing import plan_mixtures
-from ivtorch.errors import clean_exit
+from ivtorch.experiments.bank import read_bank
+from ivtorch.experiments.esc50 import list_esc50
+from ivtorch.experiments.mixing import plan_mixtures
 from ivtorch.metrics import Ranking
 from ivtorch.models import Extractor
-from ivtorch.progress import note
 from ivtorch.report.text import Cell, print_table
+from ivtorch.runtime.errors import clean_exit
+from ivtorch.runtime.progress import note
 from ivtorch.training import fit_detector
 
 MODEL, FROZEN = ModelConfig(), TrainingConfig(tuning=TuningConfig(epochs=0))

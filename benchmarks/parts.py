@@ -12,7 +12,11 @@ import torch
 from measuring import of_call
 from workloads import RATE, WORKLOADS, write_wavs
 
-from ivtorch.baselines import (
+from ivtorch.config import DetectorConfig, EMConfig, ModelConfig
+from ivtorch.data.audio import read_audio, resample
+from ivtorch.data.clips import Clips
+from ivtorch.detector import Detector
+from ivtorch.experiments.baselines import (
     ForestConfig,
     ForestSystem,
     GMMUBMSystem,
@@ -20,17 +24,13 @@ from ivtorch.baselines import (
     PLDASystem,
     SVMConfig,
 )
-from ivtorch.config import DetectorConfig, EMConfig, ModelConfig
-from ivtorch.data.audio import read_audio, resample
-from ivtorch.data.clips import Clips
-from ivtorch.data.synthetic import synthetic_bank
-from ivtorch.detector import Detector
+from ivtorch.experiments.synthetic import synthetic_bank
 from ivtorch.functional.batches import map_batches, pad
 from ivtorch.functional.warping import warp
 from ivtorch.models import Extractor
 from ivtorch.models.fitting import fit_extractor
-from ivtorch.parsing import parse_config
-from ivtorch.waveforms import Deferred, Waveform
+from ivtorch.runtime.parsing import parse_config
+from ivtorch.runtime.waveforms import Deferred, Waveform
 
 CONFIG = Path(__file__).parents[1] / "configs" / "elizalde.yaml"
 QUICK_EM = EMConfig(ubm_iterations=4, matrix_iterations=2)

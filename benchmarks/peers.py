@@ -20,12 +20,12 @@ from measuring import Cost, of_call
 from plain import Plain, ivector_error
 from workloads import WORKLOADS, Ours, Stages, Workload, write_wavs
 
-from ivtorch.data.bank import Bank, read_bank
 from ivtorch.data.folders import class_files
-from ivtorch.data.synthetic import synthetic_bank
-from ivtorch.errors import clean_exit, require
+from ivtorch.experiments.bank import Bank, read_bank
+from ivtorch.experiments.synthetic import synthetic_bank
 from ivtorch.functional.product import product
-from ivtorch.progress import note
+from ivtorch.runtime.errors import clean_exit, require
+from ivtorch.runtime.progress import note
 
 COLUMNS = "stage workload peer ours theirs ratio share_of_peak ours_two_core_wall"
 COLUMNS += " theirs_two_core_wall ours_peak_gb theirs_peak_gb"

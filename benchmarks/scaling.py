@@ -18,10 +18,10 @@ import torch
 from measuring import PYTHON, of_command
 from workloads import RATE, WORKLOADS, Ours
 
-from ivtorch import ranks
-from ivtorch.data.synthetic import synthetic_bank
 from ivtorch.em import em_step
-from ivtorch.progress import track
+from ivtorch.experiments.synthetic import synthetic_bank
+from ivtorch.runtime import ranks
+from ivtorch.runtime.progress import track
 
 CONFIG = Path(__file__).parents[1] / "configs" / "elizalde.yaml"
 

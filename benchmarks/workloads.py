@@ -13,9 +13,9 @@ from torch import Tensor
 import ivtorch
 from ivtorch.config import ModelConfig, StreamConfig
 from ivtorch.data.audio import read_audio
-from ivtorch.data.bank import Bank
-from ivtorch.data.mixing import plan_mixtures
 from ivtorch.em import em_step, fit_em
+from ivtorch.experiments.bank import Bank
+from ivtorch.experiments.mixing import plan_mixtures
 from ivtorch.functional.batches import batch_indices, pad
 from ivtorch.models import HMM, Extractor, Statistics
 

@@ -11,29 +11,29 @@ if TYPE_CHECKING:
     from ivtorch.config import DetectorConfig as DetectorConfig
     from ivtorch.config import Resources as Resources
     from ivtorch.detector import Detector as Detector
-    from ivtorch.errors import InputError as InputError
-    from ivtorch.evaluation import evaluate as evaluate
-    from ivtorch.inference import detect as detect
-    from ivtorch.inference import embed as embed
-    from ivtorch.inference import tag as tag
-    from ivtorch.saving import load as load
-    from ivtorch.saving import load_extractor as load_extractor
-    from ivtorch.saving import save as save
+    from ivtorch.inference.evaluation import evaluate as evaluate
+    from ivtorch.inference.files import detect as detect
+    from ivtorch.inference.files import embed as embed
+    from ivtorch.inference.files import tag as tag
+    from ivtorch.inference.saving import load as load
+    from ivtorch.inference.saving import load_extractor as load_extractor
+    from ivtorch.inference.saving import save as save
+    from ivtorch.runtime.errors import InputError as InputError
     from ivtorch.training.files import train as train
 
 _HOMES = {
     "Detector": "detector",
     "DetectorConfig": "config",
-    "InputError": "errors",
+    "InputError": "runtime.errors",
     "Resources": "config",
     "check_backend": "backends.check",
-    "detect": "inference",
-    "embed": "inference",
-    "evaluate": "evaluation",
-    "load": "saving",
-    "load_extractor": "saving",
-    "save": "saving",
-    "tag": "inference",
+    "detect": "inference.files",
+    "embed": "inference.files",
+    "evaluate": "inference.evaluation",
+    "load": "inference.saving",
+    "load_extractor": "inference.saving",
+    "save": "inference.saving",
+    "tag": "inference.files",
     "train": "training.files",
 }
 __all__ = list(_HOMES)

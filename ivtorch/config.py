@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ivtorch.errors import require
-from ivtorch.plugins import class_path
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.plugins import class_path
 
 MEMORY_GB = 0.75
 MFCC, PATCHES = "ivtorch.features.MFCC", "ivtorch.features.Patches"

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ivtorch.backends.head import Head, View
 from ivtorch.config import ModelConfig
-from ivtorch.errors import require
 from ivtorch.functional.batches import map_batches
 from ivtorch.functional.decisions import competing_margins
 from ivtorch.models.extractor import Embeddings, Extractor
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.waveforms import Waveform
 
 
 class Detector(nn.Module):

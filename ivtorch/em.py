@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ivtorch import ranks
-from ivtorch.errors import require
 from ivtorch.functional.product import as_float64
-from ivtorch.progress import track
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import track
 
 Batch = TypeVar("Batch")
 Sums = dict[str, Tensor]

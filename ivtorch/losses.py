@@ -5,8 +5,6 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ivtorch import ranks
-from ivtorch.errors import require
 from ivtorch.functional.decisions import (
     FALSE_ALARM_WEIGHT,
     competing_margins,
@@ -14,6 +12,8 @@ from ivtorch.functional.decisions import (
     outcome_counts,
     ratio,
 )
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
 
 
 class MFoM(nn.Module):

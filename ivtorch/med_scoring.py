@@ -7,12 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
-from ivtorch.data.nist import Trial, read_detections, read_reference, read_thresholds, read_trials
+from ivtorch.experiments.nist import (
+    Trial,
+    read_detections,
+    read_reference,
+    read_thresholds,
+    read_trials,
+)
 from ivtorch.metrics import Curve
 from ivtorch.metrics.detection import detection_figures
 from ivtorch.report.text import Cell, print_table
-from ivtorch.waveforms import Waveform, load_ahead
+from ivtorch.runtime import ranks
+from ivtorch.runtime.waveforms import Waveform, load_ahead
 
 POOLED = "pooled"
 _COUNTS, _RATES = (

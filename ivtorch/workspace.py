@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.config import MEMORY_GB
-from ivtorch.errors import require
-from ivtorch.waveforms import fingerprint
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.waveforms import fingerprint
 
 _SUFFIX = ".ivtorch"
 

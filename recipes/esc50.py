@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from ivtorch import ranks
-from ivtorch.data.esc50 import list_esc50
-from ivtorch.errors import require
-from ivtorch.experiment import Run, run_recipe
+from ivtorch.experiments.esc50 import list_esc50
+from ivtorch.experiments.run import Run, run_recipe
+from ivtorch.experiments.systems import SystemsConfig
 from ivtorch.report.figures import plot_confusion
-from ivtorch.systems import SystemsConfig
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
 
 DEFAULTS = Path(__file__).parents[1] / "configs" / "esc50.yaml"
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ivtorch import ranks
 from ivtorch.data.audio import stream_audio
 from ivtorch.data.clips import Clips
 from ivtorch.data.folders import read_each
@@ -14,14 +13,15 @@ from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import SEGMENT_SECONDS, list_labelled
 from ivtorch.data.recordings import list_audio
 from ivtorch.data.segments import read_clips
-from ivtorch.data.standin import HUANG_SEGMENTS, load_bank, write_segment_corpus
-from ivtorch.errors import require
-from ivtorch.experiment import Run, run_recipe
+from ivtorch.experiments.run import Run, run_recipe
+from ivtorch.experiments.standin import HUANG_SEGMENTS, load_bank, write_segment_corpus
+from ivtorch.experiments.systems import SystemsConfig
 from ivtorch.metrics import F1
 from ivtorch.report.figures import plot_f1_by_class
 from ivtorch.report.results import Results
 from ivtorch.report.text import Cell, print_table, write_csv
-from ivtorch.systems import SystemsConfig
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
 
 DEFAULTS = Path(__file__).parents[1] / "configs" / "med_segments.yaml"
 OUTPUTS = ["table1.csv", "f1_by_class.png", "corpus"]

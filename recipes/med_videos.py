@@ -10,23 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
-from ivtorch.baselines.calibration import Calibration, Fusion
 from ivtorch.data.holding import AudioHolder
-from ivtorch.data.med import list_corpus
-from ivtorch.data.nist import write_detections, write_thresholds
-from ivtorch.data.standin import VideoSizes, load_bank, write_video_corpus
-from ivtorch.errors import require
-from ivtorch.experiment import Run, run_recipe
+from ivtorch.experiments.baselines.calibration import Calibration, Fusion
+from ivtorch.experiments.med import list_corpus
+from ivtorch.experiments.nist import write_detections, write_thresholds
+from ivtorch.experiments.run import Run, run_recipe
+from ivtorch.experiments.standin import VideoSizes, load_bank, write_video_corpus
+from ivtorch.experiments.systems import System, SystemName, SystemsConfig
 from ivtorch.functional.decisions import FALSE_ALARM_WEIGHT
 from ivtorch.med_scoring import POOLED, ScoredTrials
 from ivtorch.metrics import Curve
-from ivtorch.progress import note
 from ivtorch.report.curves import plot_det
 from ivtorch.report.figures import plot_by_condition
 from ivtorch.report.text import write_csv
-from ivtorch.systems import System, SystemName, SystemsConfig
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import note
+from ivtorch.runtime.waveforms import Waveform
 
 DEFAULTS = Path(__file__).parents[1] / "configs" / "med_videos.yaml"
 FIGURES = {"miss_at_4fa": "figure1_miss_at_4fa.png", "miss_at_2.8fa": "figure2_miss_at_2.8fa.png"}

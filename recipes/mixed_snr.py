@@ -6,25 +6,25 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.data.audio import RawFormat
-from ivtorch.data.bank import Bank, read_bank
 from ivtorch.data.clips import Clips, Event
-from ivtorch.data.esc50 import list_esc50
 from ivtorch.data.folders import ClassFile, class_files
 from ivtorch.data.holding import AudioHolder
-from ivtorch.data.mixing import plan_mixtures
 from ivtorch.data.recordings import list_audio
 from ivtorch.data.segments import read_unlabelled
-from ivtorch.data.synthetic import synthetic_bank
 from ivtorch.detector import Detector
-from ivtorch.errors import require
-from ivtorch.experiment import Run, run_recipe
+from ivtorch.experiments.bank import Bank, read_bank
+from ivtorch.experiments.esc50 import list_esc50
+from ivtorch.experiments.mixing import plan_mixtures
+from ivtorch.experiments.run import Run, run_recipe
+from ivtorch.experiments.synthetic import synthetic_bank
+from ivtorch.experiments.systems import System, SystemsConfig
+from ivtorch.inference.scanning import scan_waveforms
 from ivtorch.metrics import F1, EventF1, SegmentF1
-from ivtorch.progress import note
 from ivtorch.report.figures import plot_f1_averages, plot_f1_by_class
-from ivtorch.scanning import scan_waveforms
-from ivtorch.systems import System, SystemsConfig
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import note
 
 DEFAULTS = Path(__file__).parents[1] / "configs" / "mixed_snr.yaml"
 FIGURES = ["figure3_f1_by_class.png", "figure4_f1_averages.png"]

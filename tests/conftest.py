@@ -14,8 +14,8 @@ import yaml
 from helpers import RATE, TINY_YAML, read_csv, tiny_config
 
 import ivtorch
-from ivtorch.data.mixing import plan_mixtures
-from ivtorch.data.synthetic import synthetic_bank
+from ivtorch.experiments.mixing import plan_mixtures
+from ivtorch.experiments.synthetic import synthetic_bank
 
 ROOT = Path(__file__).parents[1]
 

@@ -12,7 +12,7 @@ import yaml
 
 from ivtorch import cli
 from ivtorch.config import DetectorConfig
-from ivtorch.parsing import parse_config
+from ivtorch.runtime.parsing import parse_config
 
 RATE = 16000
 TINY_YAML = """

@@ -8,17 +8,17 @@ import pytorch_lightning as pl
 import torch
 from helpers import tiny_config
 
-from ivtorch import ranks
-from ivtorch.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
-from ivtorch.data.mixing import plan_mixtures
-from ivtorch.data.synthetic import synthetic_bank
 from ivtorch.detector import Detector
 from ivtorch.em import fit_em
+from ivtorch.experiments.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
+from ivtorch.experiments.mixing import plan_mixtures
+from ivtorch.experiments.synthetic import synthetic_bank
 from ivtorch.losses import MFoM
 from ivtorch.metrics import F1, Ranking
 from ivtorch.models import GMM
+from ivtorch.runtime import ranks
+from ivtorch.runtime.waveforms import Deferred
 from ivtorch.training import ClipDataModule, DetectorModule
-from ivtorch.waveforms import Deferred
 
 
 class Module(DetectorModule):

@@ -6,7 +6,7 @@ from helpers import RATE, encode, tone
 
 from ivtorch.data.audio import RawFormat, read_audio, stream_audio
 from ivtorch.data.folders import class_files
-from ivtorch.errors import InputError
+from ivtorch.runtime.errors import InputError
 
 
 def assert_is_the_tone(path, seconds=2.0, slack=0.07, **options):

@@ -10,11 +10,11 @@ from helpers import RATE, tone
 
 from ivtorch.config import AugmentationConfig
 from ivtorch.data.augmentation import augment
-from ivtorch.data.bank import Bank, Sound
 from ivtorch.data.clips import Clips
-from ivtorch.data.esc50 import COMMIT, download_esc50, list_esc50
-from ivtorch.data.mixing import plan_mixtures
-from ivtorch.errors import InputError
+from ivtorch.experiments.bank import Bank, Sound
+from ivtorch.experiments.esc50 import COMMIT, download_esc50, list_esc50
+from ivtorch.experiments.mixing import plan_mixtures
+from ivtorch.runtime.errors import InputError
 
 
 def sources(segments):

@@ -8,7 +8,7 @@ from helpers import RATE
 
 import ivtorch
 from ivtorch.data.audio import read_audio, resample
-from ivtorch.scanning import scan_each, scan_waveforms
+from ivtorch.inference.scanning import scan_each, scan_waveforms
 
 ONSETS = {"dog": 3.3, "bird": 14.0, "music": 27.6}
 

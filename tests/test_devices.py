@@ -14,10 +14,10 @@ from ivtorch.config import ModelConfig
 from ivtorch.detector import Detector
 from ivtorch.em import em_step, fit_em
 from ivtorch.functional.batches import pad
+from ivtorch.inference.scanning import scan_waveforms
 from ivtorch.losses import MFoM
 from ivtorch.metrics import Ranking
 from ivtorch.models import GMM, HMM, Statistics, TotalVariability
-from ivtorch.scanning import scan_waveforms
 from ivtorch.training import fit_detector
 
 

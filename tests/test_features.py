@@ -7,11 +7,11 @@ from helpers import RATE, tone
 
 from ivtorch.config import ModelConfig
 from ivtorch.data.audio import resample
-from ivtorch.errors import InputError
 from ivtorch.features import MFCC, LogMel, Patches
 from ivtorch.functional.batches import pad
 from ivtorch.functional.sequences import sliding_mean
-from ivtorch.plugins import construct
+from ivtorch.runtime.errors import InputError
+from ivtorch.runtime.plugins import construct
 
 
 def one(module, waveform):

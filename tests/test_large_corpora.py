@@ -18,8 +18,8 @@ from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import list_labelled
 from ivtorch.data.segments import read_clips
 from ivtorch.models import Extractor, fitting
+from ivtorch.runtime.waveforms import Deferred, loaded
 from ivtorch.training import fit_detector
-from ivtorch.waveforms import Deferred, loaded
 from ivtorch.workspace import Workspace
 
 

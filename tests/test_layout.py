@@ -8,18 +8,18 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "ivtorch"
 # Each line may import itself and the lines above it.
 LAYERS = [
-    "errors plugins config parsing",
-    "ranks progress waveforms workspace",
+    "runtime",
+    "config workspace",
     "functional",
     "em",
     "features",
     "models",
     "backends losses metrics",
     "data",
-    "detector saving scanning inference",
-    "baselines",
+    "detector",
+    "inference report",
     "training",
-    "systems report evaluation experiment med_scoring",
+    "experiments med_scoring",
     "cli __init__ __main__",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

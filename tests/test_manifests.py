@@ -7,7 +7,7 @@ from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import list_labelled
 from ivtorch.data.recordings import list_audio
 from ivtorch.data.segments import read_clips
-from ivtorch.errors import InputError
+from ivtorch.runtime.errors import InputError
 from ivtorch.workspace import Workspace
 
 

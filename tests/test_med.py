@@ -7,11 +7,11 @@ import pytest
 import torch
 from helpers import RATE, encode, read_csv, run, tone
 
-from ivtorch.data import standin
-from ivtorch.data.med import list_corpus
-from ivtorch.data.nist import Trial
-from ivtorch.errors import InputError
+from ivtorch.experiments import standin
+from ivtorch.experiments.med import list_corpus
+from ivtorch.experiments.nist import Trial
 from ivtorch.med_scoring import ScoredTrials, score_med
+from ivtorch.runtime.errors import InputError
 
 TABLES = {
     "ref": "TrialID,Targ\n01,y\n1,y\n02,n\n03,n\n",

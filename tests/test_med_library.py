@@ -9,8 +9,8 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from ivtorch.backends import PLDA
-from ivtorch.baselines.calibration import Calibration
 from ivtorch.em import fit_em
+from ivtorch.experiments.baselines.calibration import Calibration
 from ivtorch.features import MFCC
 from ivtorch.functional.batches import pad
 from ivtorch.functional.gaussians import mixture_likelihoods

@@ -11,13 +11,13 @@ from sklearn.mixture import GaussianMixture
 from torch.autograd import gradcheck
 
 from ivtorch.em import em_step, fit_em
-from ivtorch.errors import InputError
 from ivtorch.functional.batches import pad
 from ivtorch.functional.blocks import Runs
 from ivtorch.functional.gaussians import block_moments
 from ivtorch.functional.latent import posterior_mean
 from ivtorch.functional.product import multiply, product
 from ivtorch.models import GMM, HMM, Statistics, TotalVariability
+from ivtorch.runtime.errors import InputError
 
 
 def numbers(tensor):

@@ -5,10 +5,10 @@ import pytorch_lightning as pl
 import torch
 from helpers import tiny_config
 
-from ivtorch.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
 from ivtorch.detector import Detector
-from ivtorch.errors import InputError
+from ivtorch.experiments.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
 from ivtorch.metrics import Ranking
+from ivtorch.runtime.errors import InputError
 from ivtorch.training import ClipDataModule, DetectorModule, fit_detector
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ivtorch.errors import InputError, require
 from ivtorch.functional.randomness import seeded
-from ivtorch.plugins import class_path, construct
+from ivtorch.runtime.errors import InputError, require
+from ivtorch.runtime.plugins import class_path, construct
 
 _FEATURES, _CLASSES, _CLIPS = 12, 3, 48
 

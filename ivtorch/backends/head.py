@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from ivtorch.backends.pooling import Attention, LogSumExp, Mean, clip_means
 from ivtorch.backends.words import Words
 from ivtorch.config import ModelConfig
-from ivtorch.errors import require
 from ivtorch.models.extractor import Embeddings
-from ivtorch.plugins import construct
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.plugins import construct
 
 View = Literal["clip", "window"]
 

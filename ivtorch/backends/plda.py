@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from ivtorch import ranks
 from ivtorch.em import fit_em
 from ivtorch.models.plda import TwoCovariance
 from ivtorch.models.projections import WCCN, Classes, length_normalise
+from ivtorch.runtime import ranks
 
 
 class PLDA(nn.Module):

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ivtorch.errors import require
 from ivtorch.functional.product import as_float64, product
 from ivtorch.models.projections import cosine_scores, length_normalise
+from ivtorch.runtime.errors import require
 
 
 class Linear(nn.Linear):

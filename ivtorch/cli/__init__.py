@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ivtorch.cli.options import parse_options
-from ivtorch.errors import clean_exit
+from ivtorch.runtime.errors import clean_exit
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

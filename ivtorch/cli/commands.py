@@ -8,18 +8,18 @@ from contextlib import contextmanager
 import torch
 
 import ivtorch
-from ivtorch import inference, ranks
 from ivtorch.config import Resources
 from ivtorch.data.recordings import stream_each
-from ivtorch.errors import InputError, require
-from ivtorch.progress import note
 from ivtorch.report.output import claim_folder, unused_path
 from ivtorch.report.text import print_table, printable, write_rows
 from ivtorch.report.vectors import claim_vector_file, write_vectors
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import InputError, require
+from ivtorch.runtime.progress import note
 
 
 def train(options: Namespace) -> None:
-    from ivtorch.parsing import parse_config
+    from ivtorch.runtime.parsing import parse_config
 
     config, _ = parse_config(ivtorch.DetectorConfig, options.configs + options.settings)
     require(
@@ -50,7 +50,7 @@ def train(options: Namespace) -> None:
 def tag(options: Namespace) -> None:
     detector = _load(options)
     with _going_on() as report:
-        results = inference.tag(detector, options.audio, report, options.root)
+        results = ivtorch.tag(detector, options.audio, report, options.root)
         write_rows(sys.stdout, [["path", "labels", *detector.labels]])
         write_rows(sys.stdout, ([r.path, ";".join(r.labels), *r.scores.values()] for r in results))
 
@@ -60,7 +60,7 @@ def detect(options: Namespace) -> None:
     for folder in filter(None, (options.audacity, options.plot)):
         claim_folder(folder, [])
     with _going_on() as report:
-        results = inference.detect(detector, options.audio, report, options.root)
+        results = ivtorch.detect(detector, options.audio, report, options.root)
         write_rows(sys.stdout, [["filename", "onset", "offset", "event_label", "score"]], "\t")
         for path, events, scan, entry in results:
             rows = ((path, round(e.onset, 3), round(e.offset, 3), e.label, e.score) for e in events)
@@ -84,7 +84,7 @@ def embed(options: Namespace) -> None:
     extractor = ivtorch.load_extractor(options.model, options.features).to(_device(options))
     claim_vector_file(options.out)
     with _going_on() as report:
-        if vectors := inference.embed(extractor, options.audio, report, options.root):
+        if vectors := ivtorch.embed(extractor, options.audio, report, options.root):
             write_vectors(vectors, options.out)
 
 

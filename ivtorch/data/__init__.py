@@ -1,1 +1,1 @@
-"""Audio files, tables, labelled clips and corpora."""
+"""A user's audio, tables and annotations, as clips and scenes."""

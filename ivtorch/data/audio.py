@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch.errors import InputError, require
+from ivtorch.runtime.errors import InputError, require
 
 Blocks = Iterator[tuple[np.ndarray, int]]
 """Runs of samples `(samples, channels)`, each with its sample rate."""

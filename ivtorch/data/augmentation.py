@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ivtorch.config import AugmentationConfig
 from ivtorch.data.clips import Clips
-from ivtorch.waveforms import Deferred, loaded
+from ivtorch.runtime.waveforms import Deferred, loaded
 
 # FFT sizes are multiples of this, which keeps them fast whatever the clip's length and speed.
 _FFT_STEPS = 32

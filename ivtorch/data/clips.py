@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from ivtorch.data.splits import deal
-from ivtorch.errors import require
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.waveforms import Waveform
 
 
 class Event(NamedTuple):

@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from ivtorch import ranks
 from ivtorch.data.tables import distinct_labels, read_table, tidy
-from ivtorch.errors import InputError, require
-from ivtorch.progress import note, track
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import InputError, require
+from ivtorch.runtime.progress import note, track
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

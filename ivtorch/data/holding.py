@@ -8,9 +8,9 @@ from threading import Lock
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.data.audio import RawFormat, read_audio
-from ivtorch.waveforms import Deferred, Waveform, fingerprint
+from ivtorch.runtime import ranks
+from ivtorch.runtime.waveforms import Deferred, Waveform, fingerprint
 from ivtorch.workspace import Workspace, read_tensors, write_tensors
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from ivtorch.data.folders import class_files
 from ivtorch.data.tables import Row, distinct_labels, read_table, tidy
-from ivtorch.errors import require
+from ivtorch.runtime.errors import require
 
 Timing = Literal["auto", "events", "excerpts"]
 

@@ -10,8 +10,8 @@ from ivtorch.data.audio import read_audio, stream_audio
 from ivtorch.data.folders import media_files
 from ivtorch.data.manifest import SUFFIXES, Entry, read_manifest
 from ivtorch.data.segments import stretch
-from ivtorch.errors import require
-from ivtorch.progress import bar
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import bar
 
 Audio = str | Path | Iterable[str | Path]
 """A file, a folder or a manifest, or several."""

@@ -14,8 +14,8 @@ from ivtorch.data.clips import Clips
 from ivtorch.data.folders import read_each
 from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import SEGMENT_SECONDS, Entry, Manifest
-from ivtorch.errors import require
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.waveforms import Waveform
 
 LONGEST_CLIP = 1200
 """Seconds that one set of labels without times may cover."""

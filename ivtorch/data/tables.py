@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ivtorch.errors import InputError, require
+from ivtorch.runtime.errors import InputError, require
 
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20

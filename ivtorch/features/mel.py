@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torchaudio.functional import melscale_fbanks
 
-from ivtorch.errors import require
 from ivtorch.functional.product import chunk_length, product
 from ivtorch.functional.sequences import sliding_mean
+from ivtorch.runtime.errors import require
 
 # The level of digital silence, 120 dB below full scale.
 _SILENCE = 1e-12

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torchaudio.functional import create_dct
 
-from ivtorch.errors import require
 from ivtorch.features.mel import MelFeatures
 from ivtorch.functional.product import product
 from ivtorch.functional.sequences import deltas
 from ivtorch.functional.warping import drop_repeats, warp
+from ivtorch.runtime.errors import require
 
 
 class MFCC(MelFeatures):

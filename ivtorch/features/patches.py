@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torchaudio.functional import create_dct
 
-from ivtorch.errors import require
 from ivtorch.features.mel import MelFeatures
 from ivtorch.functional.product import product
 from ivtorch.functional.sequences import hold_edges
+from ivtorch.runtime.errors import require
 
 
 class Patches(MelFeatures):

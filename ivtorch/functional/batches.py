@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ivtorch.progress import track
-from ivtorch.waveforms import Waveform, load_ahead
+from ivtorch.runtime.progress import track
+from ivtorch.runtime.waveforms import Waveform, load_ahead
 
 # About 32 clips of 5 s at 16 kHz.
 _BATCH_SAMPLES = 2_600_000

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ivtorch import ranks
 from ivtorch.metrics.f1 import f1_figures
+from ivtorch.runtime import ranks
 
 Interval = tuple[float, float]
 Timed = Sequence[tuple[float, float, str, float]]

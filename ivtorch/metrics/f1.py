@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ivtorch import ranks
 from ivtorch.functional.decisions import f_beta, outcome_counts, ratio
+from ivtorch.runtime import ranks
 
 
 class F1(Metric):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from ivtorch import ranks
+from ivtorch.runtime import ranks
 
 
 class Curve(NamedTuple):

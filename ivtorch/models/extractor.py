@@ -7,15 +7,15 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from ivtorch import ranks
 from ivtorch.config import ModelConfig
-from ivtorch.errors import require
 from ivtorch.features.mel import compute_each
 from ivtorch.functional.batches import padded_batches
 from ivtorch.functional.blocks import Runs, ragged_range, starts_of
 from ivtorch.models.gmm import Statistics
 from ivtorch.models.stream import Stream, occupancy
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.waveforms import Waveform
 
 _SOLVED_TOGETHER = 32
 

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.config import EMConfig
 from ivtorch.em import EMModel, fit_em
-from ivtorch.errors import require
 from ivtorch.functional.batches import batch_indices, pad
 from ivtorch.functional.blocks import Runs, starts_of
 from ivtorch.models.extractor import Extractor
 from ivtorch.models.gmm import Statistics
-from ivtorch.progress import track
-from ivtorch.waveforms import Waveform, load_ahead
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import track
+from ivtorch.runtime.waveforms import Waveform, load_ahead
 from ivtorch.workspace import BatchCache, Job, Parts, Workspace
 
 # An E-step has costs of its own, so small batches are joined up to this many values.

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ivtorch.em import Sums, accumulate
-from ivtorch.errors import require
 from ivtorch.functional.gaussians import coefficients
 from ivtorch.functional.product import as_float64
+from ivtorch.runtime.errors import require
 
 
 class Mixture(nn.Module):

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ivtorch import ranks
 from ivtorch.em import EMModel, Sums
 from ivtorch.functional.product import as_float64
 from ivtorch.models.projections import LEAST_VARIANCE, Classes, Projection, diagonalise
+from ivtorch.runtime import ranks
 
 
 class TwoCovariance(EMModel[Classes]):

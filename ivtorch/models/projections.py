@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ivtorch.errors import require
 from ivtorch.functional.product import as_float64, product
+from ivtorch.runtime.errors import require
 
 # A unit of `change` is this share of a typical entry of the closed form.
 _CHANGE_UNIT = 0.02

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from ivtorch.config import StreamConfig
-from ivtorch.errors import require
 from ivtorch.functional.blocks import Runs
 from ivtorch.models.gmm import GMM, Statistics
 from ivtorch.models.variability import TotalVariability
-from ivtorch.plugins import construct
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.plugins import construct
 
 # A component's share of the frames is not told apart from zero below this.
 _LEAST_SHARE = 1e-3

@@ -7,10 +7,10 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from ivtorch.errors import InputError
 from ivtorch.functional.batches import pad
 from ivtorch.models.extractor import Extractor
 from ivtorch.models.gmm import Statistics
+from ivtorch.runtime.errors import InputError
 
 # A longer recording is aligned in parts, whose statistics add up.
 _PART_SECONDS = 200

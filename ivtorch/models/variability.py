@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ivtorch.em import EMModel, Sums
-from ivtorch.errors import InputError, require
 from ivtorch.functional.latent import matrix_grams, posterior_mean, posterior_moments
 from ivtorch.functional.product import as_float64, chunk_length, product
 from ivtorch.functional.symmetric import Bands, cholesky, solve
 from ivtorch.models.gmm import Statistics
+from ivtorch.runtime.errors import InputError, require
 
 # A component with fewer frames in the whole corpus keeps its rows of the matrix.
 _MIN_COUNT = 1e-3

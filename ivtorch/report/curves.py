@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from ivtorch.metrics import Curve
-from ivtorch.ranks import first_only
 from ivtorch.report.canvas import canvas, panels
 from ivtorch.report.text import printable
+from ivtorch.runtime.ranks import first_only
 
 _CURVES_A_PANEL = 10
 _DET_TICKS = torch.tensor([0.001, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95])

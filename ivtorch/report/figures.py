@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ivtorch.ranks import first_only
 from ivtorch.report.canvas import canvas, panels
 from ivtorch.report.results import SUMMARY, Results
 from ivtorch.report.text import printable
+from ivtorch.runtime.ranks import first_only
 
 
 @first_only

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
-from ivtorch.errors import InputError, require
+from ivtorch.runtime.errors import InputError, require
 
 
 def claim_folder(folder: Path, names: Iterable[str]) -> Path:

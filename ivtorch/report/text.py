@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from ivtorch.ranks import first_only
+from ivtorch.runtime.ranks import first_only
 from ivtorch.workspace import write_whole
 
 Cell = str | float

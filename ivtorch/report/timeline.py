@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ivtorch.inference.scanning import Scan
 from ivtorch.report.canvas import canvas
 from ivtorch.report.text import printable
-from ivtorch.scanning import Scan
 
 _FFT_SIZE, _COLUMNS, _TRACKS = 256, 1600, 10
 _RANGE_DB = 70

@@ -10,8 +10,8 @@ from urllib.parse import quote
 import numpy as np
 from torch import Tensor
 
-from ivtorch.errors import require
 from ivtorch.report.output import claim_folder
+from ivtorch.runtime.errors import require
 from ivtorch.workspace import write_whole
 
 

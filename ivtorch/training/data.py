@@ -9,12 +9,12 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.config import TrainingConfig
 from ivtorch.data.augmentation import augment, background_clips
 from ivtorch.data.clips import Clips
-from ivtorch.errors import require
-from ivtorch.waveforms import Waveform, load_ahead
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.waveforms import Waveform, load_ahead
 
 
 class Batch(NamedTuple):

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ivtorch import ranks
 from ivtorch.config import DetectorConfig, Resources
 from ivtorch.data.clips import Clips
 from ivtorch.data.holding import AudioHolder
@@ -11,11 +10,12 @@ from ivtorch.data.manifest import Manifest, Timing, list_labelled
 from ivtorch.data.recordings import Audio, list_audio
 from ivtorch.data.segments import read_clips, read_unlabelled
 from ivtorch.detector import Detector
-from ivtorch.errors import require
+from ivtorch.inference.saving import require_free, save
 from ivtorch.models.extractor import Extractor
-from ivtorch.parsing import parse_config
-from ivtorch.progress import note
-from ivtorch.saving import require_free, save
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.parsing import parse_config
+from ivtorch.runtime.progress import note
 from ivtorch.training.fit import check_config, fit_detector, with_task
 from ivtorch.training.launch import launched
 from ivtorch.workspace import Workspace

@@ -7,12 +7,12 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.backends.head import View
 from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
 from ivtorch.metrics import F1, Ranking
-from ivtorch.progress import track
+from ivtorch.runtime import ranks
+from ivtorch.runtime.progress import track
 from ivtorch.training.data import ClipDataModule
 from ivtorch.training.heads import Examples, calibrate, fit_head
 

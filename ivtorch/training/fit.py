@@ -10,19 +10,19 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from ivtorch import ranks
 from ivtorch.config import DetectorConfig, ModelConfig, TrainingConfig
 from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
-from ivtorch.errors import require
 from ivtorch.functional.randomness import seeded
 from ivtorch.models.extractor import Embeddings, Extractor
-from ivtorch.progress import bar, note
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import bar, note
+from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.data import ClipDataModule
 from ivtorch.training.heads import Objective
 from ivtorch.training.launch import quiet, trainer_options
 from ivtorch.training.module import DetectorModule
-from ivtorch.waveforms import Waveform
 from ivtorch.workspace import Workspace, write_tensors
 
 

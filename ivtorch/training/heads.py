@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from ivtorch.backends.head import Head, View
 from ivtorch.config import TrainingConfig
 from ivtorch.detector import Detector
-from ivtorch.errors import require
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.functional.randomness import seeded
 from ivtorch.models.extractor import Embeddings
-from ivtorch.plugins import construct, resolve
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.plugins import construct, resolve
 
 # A step takes fewer clips if they are long, to stay near this many windows.
 _BATCH_SIZE, _LEAST_BATCH, _BATCH_WINDOWS = 128, 24, 4096

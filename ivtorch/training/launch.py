@@ -16,8 +16,8 @@ from lightning_fabric.strategies import DDPStrategy
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Trainer
 
-from ivtorch import ranks
-from ivtorch.errors import InputError
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import InputError
 
 # A rank may wait this long for the others, while one of them fits a baseline, say.
 _PATIENCE = timedelta(hours=12)

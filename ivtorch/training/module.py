@@ -9,19 +9,19 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ivtorch import ranks
 from ivtorch.config import TrainingConfig
 from ivtorch.detector import Detector
-from ivtorch.errors import require
 from ivtorch.functional.batches import batch_indices
 from ivtorch.functional.randomness import seeded
 from ivtorch.metrics import Ranking
 from ivtorch.models.fitting import fit_extractor
-from ivtorch.progress import note
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import note
+from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.data import Batch, ClipDataModule
 from ivtorch.training.finishing import LEAST_VALIDATION, State, finish
 from ivtorch.training.heads import Objective
-from ivtorch.waveforms import Waveform
 from ivtorch.workspace import Workspace
 
 

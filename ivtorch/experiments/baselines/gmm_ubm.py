@@ -6,13 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.data.clips import Clips
 from ivtorch.functional.batches import map_batches, padded_batches
 from ivtorch.functional.gaussians import mixture_likelihoods
 from ivtorch.functional.product import product
 from ivtorch.models import Stream
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime import ranks
+from ivtorch.runtime.waveforms import Waveform
 
 
 class GMMUBMSystem:

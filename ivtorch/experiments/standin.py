@@ -14,15 +14,15 @@ from pathlib import Path
 import av
 import numpy as np
 
-from ivtorch import ranks
-from ivtorch.data.bank import Bank, Sound, read_bank
-from ivtorch.data.esc50 import is_esc50, list_esc50
 from ivtorch.data.folders import class_files, read_each
 from ivtorch.data.manifest import SEGMENT_SECONDS
-from ivtorch.data.mixing import Placement, Segment, loud_starts, source_folds, split_sources
-from ivtorch.data.nist import write_table
-from ivtorch.data.synthetic import synthetic_bank
-from ivtorch.errors import require
+from ivtorch.experiments.bank import Bank, Sound, read_bank
+from ivtorch.experiments.esc50 import is_esc50, list_esc50
+from ivtorch.experiments.mixing import Placement, Segment, loud_starts, source_folds, split_sources
+from ivtorch.experiments.nist import write_table
+from ivtorch.experiments.synthetic import synthetic_bank
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
 
 # Huang's Table 1: the segments, and the positives of each of its six classes.
 HUANG_SEGMENTS, HUANG_POSITIVES = 1021, (474, 264, 278, 114, 209, 38)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ivtorch.data.audio import RawFormat, native_rate, read_audio
 from ivtorch.data.folders import ClassFile, read_each
-from ivtorch.errors import require
+from ivtorch.runtime.errors import require
 
 
 @dataclass(frozen=True, eq=False)

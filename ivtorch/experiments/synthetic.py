@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ivtorch.data.bank import Bank, Sound
+from ivtorch.experiments.bank import Bank, Sound
 
 
 class _Synthesiser:

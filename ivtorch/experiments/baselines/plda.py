@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.backends import PLDA
 from ivtorch.data.clips import Clips
-from ivtorch.errors import require
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.metrics.ranking import ranking_figures
 from ivtorch.models import Extractor
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.waveforms import Waveform
 
 
 @dataclass

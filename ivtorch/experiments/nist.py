@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ivtorch.data.tables import Row, read_table
-from ivtorch.errors import require
-from ivtorch.ranks import first_only
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.ranks import first_only
 from ivtorch.workspace import write_whole
 
 

@@ -11,13 +11,13 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import TfidfTransformer
 from torch import Tensor
 
-from ivtorch import ranks
-from ivtorch.baselines.svm import SVMConfig, SVMSystem
 from ivtorch.data.clips import Clips
-from ivtorch.errors import require
+from ivtorch.experiments.baselines.svm import SVMConfig, SVMSystem
 from ivtorch.functional.batches import map_batches
 from ivtorch.models import Stream
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.waveforms import Waveform
 
 
 @dataclass

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from ivtorch import ranks
 from ivtorch.data.clips import Clips
-from ivtorch.errors import clean_exit
-from ivtorch.parsing import recipe_config
-from ivtorch.progress import note
+from ivtorch.experiments.systems import System, Systems, SystemsConfig
 from ivtorch.report.output import claim_folder, unused_path
 from ivtorch.report.results import SUMMARY, Results
-from ivtorch.systems import System, Systems, SystemsConfig
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import clean_exit
+from ivtorch.runtime.parsing import recipe_config
+from ivtorch.runtime.progress import note
+from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.launch import Machine, launched
-from ivtorch.waveforms import Waveform
 from ivtorch.workspace import Workspace, write_whole
 
 Config = TypeVar("Config", bound=SystemsConfig)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ivtorch.data.clips import Event
 from ivtorch.detector import Detector
-from ivtorch.errors import InputError
-from ivtorch.waveforms import Waveform, load_ahead
+from ivtorch.runtime.errors import InputError
+from ivtorch.runtime.waveforms import Waveform, load_ahead
 
 # Spans of one or many recordings are scored together once they add up to this.
 _BATCH_SECONDS = 160

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from ivtorch.errors import InputError
+from ivtorch.runtime.errors import InputError
 
 Config = TypeVar("Config")
 

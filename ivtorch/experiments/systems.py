@@ -8,7 +8,10 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from ivtorch.baselines import (
+from ivtorch.config import DetectorConfig, Resources
+from ivtorch.data.clips import Clips
+from ivtorch.detector import Detector
+from ivtorch.experiments.baselines import (
     ForestConfig,
     ForestSystem,
     GMMUBMSystem,
@@ -19,16 +22,13 @@ from ivtorch.baselines import (
     SVMConfig,
     SVMSystem,
 )
-from ivtorch.config import DetectorConfig, Resources
-from ivtorch.data.clips import Clips
-from ivtorch.detector import Detector
-from ivtorch.errors import require
 from ivtorch.functional.randomness import seeded
 from ivtorch.models import Extractor
 from ivtorch.models.fitting import fit_extractor
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.fit import check_config, fit_detector
 from ivtorch.training.launch import Machine
-from ivtorch.waveforms import Waveform
 from ivtorch.workspace import Workspace
 
 SystemName = Literal[

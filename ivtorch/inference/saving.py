@@ -18,9 +18,9 @@ from torch import Tensor
 from ivtorch import backends, features
 from ivtorch.config import ModelConfig, StreamConfig
 from ivtorch.detector import Detector
-from ivtorch.errors import InputError, require
 from ivtorch.models.extractor import Extractor
-from ivtorch.plugins import class_path
+from ivtorch.runtime.errors import InputError, require
+from ivtorch.runtime.plugins import class_path
 from ivtorch.workspace import write_whole
 
 FORMAT_VERSION = 1

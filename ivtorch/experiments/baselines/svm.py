@@ -13,13 +13,13 @@ from sklearn.metrics.pairwise import linear_kernel, rbf_kernel
 from sklearn.svm import SVC
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.data.clips import Clips
-from ivtorch.errors import require
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.metrics import Ranking
-from ivtorch.progress import track
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import track
+from ivtorch.runtime.waveforms import Waveform
 
 
 @dataclass

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch import ranks
 from ivtorch.data.clips import Clips
 from ivtorch.em import fit_em
-from ivtorch.errors import require
 from ivtorch.functional.batches import map_batches, pad
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.models.hmm import HMM, Sequences, Topology
 from ivtorch.models.stream import Stream
-from ivtorch.progress import track
-from ivtorch.waveforms import Waveform
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import track
+from ivtorch.runtime.waveforms import Waveform
 
 # The time recursion costs the same for few clips as for many, so batches are large.
 _BATCH_CLIPS = 256

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from ivtorch import ranks
+from ivtorch.runtime import ranks
 
 Item = TypeVar("Item")
 

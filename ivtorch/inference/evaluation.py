@@ -12,15 +12,15 @@ from ivtorch.data.manifest import Timing, list_labelled
 from ivtorch.data.segments import read_clips
 from ivtorch.data.tables import distinct_labels
 from ivtorch.detector import Detector
-from ivtorch.errors import require
+from ivtorch.inference.scanning import scan_waveforms
 from ivtorch.metrics import Curve
 from ivtorch.metrics.bootstrap import bootstrap
-from ivtorch.progress import note, track
 from ivtorch.report.curves import plot_det, plot_precision_recall
 from ivtorch.report.output import claim_folder
 from ivtorch.report.results import SUMMARY
 from ivtorch.report.text import Cell, print_table, write_csv
-from ivtorch.scanning import scan_waveforms
+from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import note, track
 from ivtorch.workspace import Workspace
 
 OUTPUTS = ["metrics.csv", "mistakes.csv", "det.png", "precision_recall.png"]

@@ -6,7 +6,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from ivtorch.errors import require
+from ivtorch.runtime.errors import require
 
 Fusion = Literal["sum", "logistic"]
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch.data.bank import Bank, Sound
 from ivtorch.data.clips import Clips, Event
 from ivtorch.data.splits import deal
-from ivtorch.errors import require
+from ivtorch.experiments.bank import Bank, Sound
+from ivtorch.runtime.errors import require
 
 SEGMENT_SECONDS = 5
 EVENT_SECONDS = 1

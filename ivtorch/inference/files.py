@@ -10,10 +10,10 @@ from ivtorch.data.clips import Event
 from ivtorch.data.manifest import Entry
 from ivtorch.data.recordings import Audio, list_audio, stream_each
 from ivtorch.detector import Detector
-from ivtorch.errors import InputError
+from ivtorch.inference.scanning import Scan, scan_each
 from ivtorch.models.extractor import Extractor
 from ivtorch.models.streaming import extract_streamed
-from ivtorch.scanning import Scan, scan_each
+from ivtorch.runtime.errors import InputError
 
 Model = TypeVar("Model", Detector, Extractor)
 Result = TypeVar("Result")

@@ -10,11 +10,11 @@ from ivtorch.data.audio import read_audio
 from ivtorch.data.clips import Clips
 from ivtorch.data.folders import media_files, read_each
 from ivtorch.data.holding import AudioHolder
-from ivtorch.data.nist import Trial, read_keyed, read_reference, read_trials
 from ivtorch.data.segments import LONGEST_CLIP
 from ivtorch.data.tables import read_table
-from ivtorch.errors import InputError, require
-from ivtorch.waveforms import Waveform
+from ivtorch.experiments.nist import Trial, read_keyed, read_reference, read_trials
+from ivtorch.runtime.errors import InputError, require
+from ivtorch.runtime.waveforms import Waveform
 
 _INSTANCE_TYPES = ("positive", "near_miss", "related", "not_sure", "null", "")
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ivtorch.errors import InputError
+from ivtorch.runtime.errors import InputError
 
 
 class _KnownPath(str):

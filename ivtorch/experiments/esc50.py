@@ -14,8 +14,8 @@ from ivtorch.data.audio import read_audio
 from ivtorch.data.clips import Clips
 from ivtorch.data.folders import ClassFile, read_each
 from ivtorch.data.tables import distinct_labels, read_table, tidy
-from ivtorch.errors import InputError, require
-from ivtorch.progress import note
+from ivtorch.runtime.errors import InputError, require
+from ivtorch.runtime.progress import note
 
 COMMIT = "33c8ce9eb2cf0b1c2f8bcf322eb349b6be34dbb6"
 URL = f"https://github.com/karolpiczak/ESC-50/archive/{COMMIT}.zip"

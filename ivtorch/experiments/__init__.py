@@ -1,0 +1,1 @@
+"""What only the recipes need: corpora, simulations, baselines and the systems to compare."""

@@ -1,0 +1,1 @@
+"""Using a trained detector: its folder, tracks, events, tags and evaluation."""

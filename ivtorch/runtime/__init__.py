@@ -1,0 +1,1 @@
+"""What any job needs: errors, plugins, config parsing, ranks, progress and lazy loading."""
