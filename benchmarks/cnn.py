@@ -61,10 +61,10 @@ def fit(clips: Clips, epochs: int, seed: int) -> tuple[CNN, Tensor]:
     data = ClipDataModule(clips, replace(TrainingConfig(), tuning=TuningConfig(epochs)), seed)
     network, validation = CNN(clips.sample_rate, len(clips.labels)), data.validation
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, epochs * data.steps_per_epoch)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, epochs * data.clip_steps)
     best = -1.0, network
     for epoch in track(range(epochs), "CNN"):
-        for waveforms, targets in data.epoch(epoch):
+        for waveforms, targets in filter(None, (step.clips for step in data.epoch(epoch))):
             scores = network.train()(*pad([loaded(waveform) for waveform in waveforms]))
             optimiser.zero_grad()
             nn.functional.binary_cross_entropy_with_logits(scores, targets).backward()

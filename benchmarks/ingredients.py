@@ -1,4 +1,4 @@
-"""What each ingredient of `multistream` adds, measured without touching any test clip.
+"""What each ingredient of `multistream`'s heads adds, measured without touching any test clip.
 
 Mixed: the training side at 0 dB, each of two of its source-disjoint folds held out in turn.
 ESC-50: trained on folds 2 to 4, scored on fold 1.
@@ -24,7 +24,7 @@ from ivtorch.runtime.errors import clean_exit
 from ivtorch.runtime.progress import note
 from ivtorch.training import fit_detector
 
-MODEL, FROZEN = ModelConfig(), TrainingConfig(tuning=TuningConfig(epochs=0))
+MODEL, FROZEN = ModelConfig(tracker=None), TrainingConfig(tuning=TuningConfig(epochs=0))
 UNVARIED = TrainingConfig(tuning=TuningConfig(augmentation=AugmentationConfig(False, 0, 0, 0)))
 
 

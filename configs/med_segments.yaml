@@ -3,3 +3,5 @@ systems: [hmm, svm-linear, svm-gaussian, mfom, mfom-end-to-end, multistream]
 paper: huang.yaml
 # In place of speech, human voice, human-made sound, machine sound, music and animal sound.
 classes: [speech, bird, applause, saw, music, dog]
+# Only the labels of whole segments are scored, so no tracker is trained.
+multistream: {model: {tracker: null}}

@@ -3,7 +3,8 @@ systems: [gmm-ubm, forest, ivector-plda, fusion, multistream]
 paper: elizalde.yaml
 multistream:
   # A video holds many sounds and an event has few videos: words, a firm penalty and no tuning.
-  model: {task: multi-label, words: 768, contrast: 0.75}
+  # An event is a whole video here, so there is nothing for a tracker to time.
+  model: {task: multi-label, words: 768, contrast: 0.75, tracker: null}
   training:
     loss: ivtorch.losses.DetectionCost
     l2: [0.06]

@@ -47,32 +47,69 @@ class StreamConfig:
         require(self.order == 1 or not self.update_variances, "update_variances needs order 1")
 
 
+def _patch(*shape: float) -> dict[str, float]:
+    names = ("height", "band_step", "duration", "time_step", "band_terms", "time_terms")
+    return dict(zip(names, shape, strict=True))
+
+
+_VERY_SHORT = {"frame": 0.004, "hop": 0.002, "bands": 8}
+_SHORT = {"frame": 0.008, "hop": 0.004, "bands": 16}
+_USUAL = {"frame": 0.025, "hop": 0.01, "bands": 32}
+_LONG = {"frame": 0.064, "hop": 0.02, "bands": 128}
+_RELATIVE = {"subtract_mean": True}
+_TONAL, _MODULATION = _patch(16, 8, 0.08, 0.08, 11, 2), _patch(4, 4, 0.16, 0.04, 2, 9)
+
+
 def _default_streams() -> list[StreamConfig]:
     """Four spectrograms, from 4 ms frames to 64 ms, most seen with and without their mean."""
-    very_short = {"frame": 0.004, "hop": 0.002, "bands": 8}
-    short = {"frame": 0.008, "hop": 0.004, "bands": 16}
-    usual = {"frame": 0.025, "hop": 0.01, "bands": 32}
-    long = {"frame": 0.064, "hop": 0.02, "bands": 128}
-    relative = {"subtract_mean": True}
-
-    def patch(*shape: float) -> dict[str, float]:
-        names = ("height", "band_step", "duration", "time_step", "band_terms", "time_terms")
-        return dict(zip(names, shape, strict=True))
-
-    tonal, modulation = patch(16, 8, 0.08, 0.08, 11, 2), patch(4, 4, 0.16, 0.04, 2, 9)
     streams: list[tuple[str, dict[str, Any]]] = [
-        (MFCC, usual | {"cepstra": 13}),
-        (MFCC, short | {"cepstra": 8}),
-        (MFCC, very_short | {"cepstra": 4}),
-        (PATCHES, long | tonal),
-        (PATCHES, usual | modulation),
-        (MFCC, short | {"cepstra": 8} | relative),
-        (PATCHES, very_short | patch(2, 2, 0.032, 0.016, 2, 8) | relative),
-        (PATCHES, long | tonal | relative),
-        (PATCHES, usual | patch(16, 8, 0.06, 0.03, 8, 3) | relative),
-        (PATCHES, usual | patch(4, 4, 0.64, 0.08, 2, 10) | relative),
+        (MFCC, _USUAL | {"cepstra": 13}),
+        (MFCC, _SHORT | {"cepstra": 8}),
+        (MFCC, _VERY_SHORT | {"cepstra": 4}),
+        (PATCHES, _LONG | _TONAL),
+        (PATCHES, _USUAL | _MODULATION),
+        (MFCC, _SHORT | {"cepstra": 8} | _RELATIVE),
+        (PATCHES, _VERY_SHORT | _patch(2, 2, 0.032, 0.016, 2, 8) | _RELATIVE),
+        (PATCHES, _LONG | _TONAL | _RELATIVE),
+        (PATCHES, _USUAL | _patch(16, 8, 0.06, 0.03, 8, 3) | _RELATIVE),
+        (PATCHES, _USUAL | _patch(4, 4, 0.64, 0.08, 2, 10) | _RELATIVE),
     ]
     return [StreamConfig(*stream, components=64, order=2, damping=0.5) for stream in streams]
+
+
+def _tracking_streams() -> list[StreamConfig]:
+    """Smaller, since a block has few frames; and their levels and means mostly look back."""
+    trailing = {"span": 4.0, "ahead": 0.24}
+    streams: list[tuple[str, dict[str, Any]]] = [
+        (MFCC, _USUAL | {"cepstra": 13}),
+        (MFCC, _SHORT | {"cepstra": 8} | _RELATIVE),
+        (PATCHES, _LONG | _TONAL),
+        (PATCHES, _USUAL | _MODULATION),
+        (PATCHES, _USUAL | _patch(16, 8, 0.06, 0.04, 8, 3) | _RELATIVE),
+    ]
+    return [StreamConfig(kind, args | trailing, 32, 32, damping=0.5) for kind, args in streams]
+
+
+@dataclass
+class TrackerConfig:
+    """The part of a detector that scores every moment.
+
+    Args:
+        streams: By default, five that are made for this; or, if the model's streams were changed,
+            a second set of those.
+        block: Seconds from one score to the next.
+        head: Class path of the frame head.
+        head_args: For its constructor, beside `in_features` and `num_classes`.
+    """
+
+    streams: list[StreamConfig] | None = None
+    block: float = 0.08
+    head: str = "ivtorch.backends.TemporalConvolutions"
+    head_args: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.head = class_path(self.head)
+        require(0.005 <= self.block <= 1, "block must be 0.005 to 1 second")
 
 
 @dataclass
@@ -93,6 +130,8 @@ class ModelConfig:
         backend_args: For its constructor, beside `in_features` and `num_classes`.
         task: `auto` is single-label when every training clip has exactly one label.
         eta: If set, classes of a multi-label task compete, with this sharpness.
+        tracker: What finds events. Without one, or without a window, they come from spans of the
+            recording, which are scored like clips.
     """
 
     sample_rate: int = 16000
@@ -107,6 +146,7 @@ class ModelConfig:
     backend_args: dict[str, Any] = field(default_factory=dict)
     task: Literal["auto", "multi-label", "single-label"] = "auto"
     eta: float | None = None
+    tracker: TrackerConfig | None = field(default_factory=TrackerConfig)
 
     def __post_init__(self) -> None:
         self.backend = class_path(self.backend)
@@ -119,6 +159,14 @@ class ModelConfig:
         require(not (shortened and self.window), "drop_repeats would shift the windows in time")
         hops = (self.window or self.window_hop) / self.window_hop
         require(abs(hops - round(hops)) < 1e-6, "window must be a whole number of window_hops")
+
+    def settled_tracker(self) -> TrackerConfig | None:
+        """The tracker that this model has, with its streams named."""
+        if self.tracker is None or self.window is None:
+            return None
+        usual = self.streams == _default_streams()
+        streams = self.tracker.streams or (_tracking_streams() if usual else self.streams)
+        return replace(self.tracker, streams=streams)
 
 
 @dataclass
@@ -199,6 +247,37 @@ class TuningConfig:
 
 
 @dataclass
+class ScenesConfig:
+    """How the tracker is trained, on scenes that are mixed afresh for every step.
+
+    Args:
+        steps: In all; they are spread over the epochs.
+        batch_size: Scenes in a step, over all ranks.
+        seconds: Of a scene.
+        locating_steps: Of the small head that first finds the sounds in clips without times.
+        loss_weight: Of the loss over blocks, beside their cross-entropy.
+        dropout: The share of the block vectors' dimensions that a scene loses.
+        head_rate: AdamW's rate for the frame head. The streams have the rates of `tuning`.
+        weight_decay: Of the frame head.
+    """
+
+    steps: int = 900
+    batch_size: int = 16
+    seconds: float = 6.4
+    locating_steps: int = 300
+    loss_weight: float = 1.5
+    dropout: float = 0.3
+    head_rate: float = 3e-3
+    weight_decay: float = 0.05
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "steps", "batch_size", "locating_steps", "head_rate")
+        require(1 <= self.seconds <= 60, "a scene must last 1 to 60 seconds")
+        require(0 <= self.dropout < 1, "dropout must be at least 0 and below 1")
+        require(min(self.loss_weight, self.weight_decay) >= 0, "weights must not be negative")
+
+
+@dataclass
 class TrainingConfig:
     """How a detector is trained.
 
@@ -215,6 +294,7 @@ class TrainingConfig:
         background: Whether back-ends also see steady noise, alone and around training clips.
         em: The UBMs and matrices.
         tuning: The end-to-end stage.
+        scenes: The tracker's training.
     """
 
     loss: str = "ivtorch.losses.MFoM"
@@ -229,6 +309,7 @@ class TrainingConfig:
     background: bool = True
     em: EMConfig = field(default_factory=EMConfig)
     tuning: TuningConfig = field(default_factory=TuningConfig)
+    scenes: ScenesConfig = field(default_factory=ScenesConfig)
 
     def __post_init__(self) -> None:
         self.loss = class_path(self.loss)
@@ -255,6 +336,14 @@ class DetectorConfig:
         """With another back-end, if one is named."""
         path = class_path(backend or self.model.backend)
         return replace(self, model=replace(self.model, backend=path))
+
+    def with_frame_head(self, head: str | type | None) -> "DetectorConfig":
+        """With another frame head, if one is named."""
+        if head is None:
+            return self
+        require(self.model.settled_tracker(), "a frame head needs a model with a tracker")
+        tracker = replace(self.model.tracker or TrackerConfig(), head=class_path(head))
+        return replace(self, model=replace(self.model, tracker=tracker))
 
 
 @dataclass

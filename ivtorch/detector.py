@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -12,12 +13,15 @@ from ivtorch.config import ModelConfig
 from ivtorch.functional.batches import map_batches
 from ivtorch.functional.decisions import competing_margins
 from ivtorch.models.extractor import Embeddings, Extractor
+from ivtorch.models.tracker import Tracker
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.waveforms import Waveform
 
 
 class Detector(nn.Module):
-    """An extractor, a head for whole clips, one for windows, and the weights that fuse them.
+    """An extractor with a head for whole clips and one for windows, and a tracker for events.
+
+    A clip's score fuses both heads with the peak of the tracker's scores.
 
     Args:
         config: With `task` left at `auto`, the detector is multi-label.
@@ -27,13 +31,14 @@ class Detector(nn.Module):
     fusion: Tensor
     thresholds: Tensor
     span: Tensor
-    """Seconds in a typical training clip: long recordings are scored in such spans."""
+    """Seconds in a typical training clip: without a tracker, recordings are cut into such spans."""
     longest: Tensor
     """Seconds that few training clips exceed: a recording up to that long is scored whole."""
 
     def __init__(self, config: ModelConfig, labels: Sequence[str]) -> None:
         super().__init__()
         require(labels, "there are no labels to learn")
+        config = replace(config, tracker=config.settled_tracker())
         self.config, self.labels = config, list(labels)
         self.validation: dict[str, float] = {}
         """The figures that training measured on its held-out clips."""
@@ -41,10 +46,20 @@ class Detector(nn.Module):
         self.extractor = Extractor(config)
         views: list[View] = ["clip"] if config.window is None else ["clip", "window"]
         self.heads = nn.ModuleDict({view: self.new_head(view) for view in views})
-        self.register_buffer("fusion", torch.full((len(views),), 1 / len(views)))
+        self.tracker = config.tracker and Tracker(config.tracker, config.sample_rate, labels)
+        self.register_buffer("fusion", self.even_fusion())
         self.register_buffer("thresholds", torch.zeros(len(labels)))
         self.register_buffer("span", torch.tensor(5.0))
         self.register_buffer("longest", torch.tensor(5.0))
+
+    @property
+    def event_thresholds(self) -> Tensor:
+        """`(K,)`: those that `detect` applies."""
+        return (self.tracker or self).thresholds
+
+    def even_fusion(self) -> Tensor:
+        """The weights of the heads, and then of the tracker, before any validation."""
+        return torch.tensor([1 / len(self.heads)] * len(self.heads) + [0.5] * bool(self.tracker))
 
     def new_head(self, view: View) -> Head:
         return Head(view, self.config, self.extractor.embedding_size, len(self.labels))
@@ -54,7 +69,10 @@ class Detector(nn.Module):
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> Tensor:
         """`(B, S)` → `(B, K)` scores, positive meaning present; differentiable throughout."""
-        return self.score(self.extractor.embed(waveforms, lengths))
+        scores = self.head_scores(self.extractor.embed(waveforms, lengths))
+        if self.tracker:
+            scores.append(self.tracker.peaks(self.tracker(waveforms, lengths)))
+        return self.fuse(scores) - self.thresholds
 
     def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         """The scores, on the CPU, of any number of clips of any lengths."""
@@ -62,13 +80,13 @@ class Detector(nn.Module):
             rows = map_batches(lambda *batch: self(*batch).cpu(), waveforms, self.extractor.device)
         return torch.stack(rows) if rows else torch.zeros(0, len(self.labels))
 
-    def score(self, embeddings: Embeddings) -> Tensor:
-        return self.fuse([head(embeddings) for head in self.each_head()]) - self.thresholds
+    def head_scores(self, embeddings: Embeddings) -> list[Tensor]:
+        return [head(embeddings) for head in self.each_head()]
 
-    def fuse(self, head_scores: Sequence[Tensor], weights: Tensor | None = None) -> Tensor:
-        """The margins of the heads' weighted sum, before thresholds."""
-        weights = self.fusion if weights is None else weights
-        return self.margins((torch.stack(list(head_scores), -1) * weights).sum(-1))
+    def fuse(self, scores: Sequence[Tensor], weights: Tensor | None = None) -> Tensor:
+        """The margins of a weighted sum, before thresholds. The tracker's scores may be missing."""
+        weights = (self.fusion if weights is None else weights)[: len(scores)]
+        return self.margins((torch.stack(list(scores), -1) * weights).sum(-1))
 
     def margins(self, scores: Tensor) -> Tensor:
         """`−d`, the measure that losses and decisions share.

@@ -3,23 +3,22 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ivtorch.data.audio import RawFormat
 from ivtorch.data.clips import Clips, Event
-from ivtorch.data.folders import ClassFile, class_files
+from ivtorch.data.folders import class_files
 from ivtorch.data.holding import AudioHolder
 from ivtorch.data.recordings import list_audio
 from ivtorch.data.segments import read_unlabelled
 from ivtorch.detector import Detector
 from ivtorch.experiments.bank import Bank, read_bank
-from ivtorch.experiments.esc50 import list_esc50
+from ivtorch.experiments.esc50 import ESC50Classes
 from ivtorch.experiments.mixing import plan_mixtures
 from ivtorch.experiments.run import Run, run_recipe
 from ivtorch.experiments.synthetic import synthetic_bank
 from ivtorch.experiments.systems import System, SystemsConfig
-from ivtorch.inference.scanning import scan_waveforms
+from ivtorch.inference.scanning import scan_waveforms, tag_waveforms
 from ivtorch.metrics import F1, EventF1, SegmentF1
 from ivtorch.report.figures import plot_f1_averages, plot_f1_by_class
 from ivtorch.runtime import ranks
@@ -28,24 +27,6 @@ from ivtorch.runtime.progress import note
 
 DEFAULTS = Path(__file__).parents[1] / "configs" / "mixed_snr.yaml"
 FIGURES = ["figure3_f1_by_class.png", "figure4_f1_averages.png"]
-
-
-@dataclass
-class ESC50Classes:
-    """Events and noises from ESC-50, for whichever of the two has no folder named.
-
-    Args:
-        events: Its classes to detect.
-        noises: Its classes to use as noise.
-        folder: A local copy; by default it is downloaded once.
-    """
-
-    events: list[str] = field(default_factory=list)
-    noises: list[str] = field(default_factory=list)
-    folder: Path | None = None
-
-    def files(self, labels: list[str]) -> list[ClassFile]:
-        return list_esc50(self.folder).of_classes(labels)
 
 
 @dataclass
@@ -96,7 +77,8 @@ def evaluate(system: System, test: Clips, truth: list[list[Event]]) -> list[dict
     if not (isinstance(system, Detector) and system.config.window):
         return [f1(ranks.shared_rows(system.score_each, test.waveforms), test.targets)]
     scans = ranks.shared_list(lambda mine: list(scan_waveforms(system, mine)), test.waveforms)
-    figures = [f1(torch.stack([scan.present for scan in scans]), test.targets)]
+    present = ranks.shared_rows(lambda mine: tag_waveforms(system, mine).present, test.waveforms)
+    figures = [f1(present, test.targets)]
     timed = {"segment_f1": SegmentF1(test.labels), "event_f1": EventF1(test.labels)}
     for name, metric in timed.items():
         for scan, events in zip(scans, truth, strict=True):

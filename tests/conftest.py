@@ -11,13 +11,22 @@ import pytest
 import soundfile
 import torch
 import yaml
-from helpers import RATE, TINY_YAML, read_csv, tiny_config
+from helpers import RATE, TINY_YAML, brief_config, read_csv, tiny_config
 
 import ivtorch
+from ivtorch.config import ScenesConfig
 from ivtorch.experiments.mixing import plan_mixtures
 from ivtorch.experiments.synthetic import synthetic_bank
 
 ROOT = Path(__file__).parents[1]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture run in one worker: those of the model, and each file's."""
+    for item in items:
+        group = "model" if "model_folder" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +37,19 @@ def _seeded():
 @pytest.fixture(scope="session", autouse=True)
 def _subprocesses_import_this_tree():
     os.environ["PYTHONPATH"] = str(ROOT)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread_a_worker():
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def few_scenes(monkeypatch):
+    """For commands that are run as the docs give them, with no config."""
+    _, _, seconds, _, *rest = ScenesConfig.__init__.__defaults__
+    monkeypatch.setattr(ScenesConfig.__init__, "__defaults__", (5, 2, seconds, 2, *rest))
 
 
 @pytest.fixture(scope="session")
@@ -63,9 +85,9 @@ def tiny_yaml(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model_folder(class_folders, tmp_path_factory):
-    """The default model, trained on the class folders."""
+    """The default model, trained on the class folders with fewer scenes."""
     folder = tmp_path_factory.mktemp("models") / "default"
-    ivtorch.train(class_folders / "train", folder)
+    ivtorch.train(class_folders / "train", folder, brief_config())
     return folder
 
 

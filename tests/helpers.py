@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from ivtorch import cli
-from ivtorch.config import DetectorConfig
+from ivtorch.config import DetectorConfig, ScenesConfig, TrainingConfig
 from ivtorch.runtime.parsing import parse_config
 
 RATE = 16000
@@ -20,7 +20,9 @@ model:
   streams:
     - {feature_args: {bands: 16, cepstra: 8, deltas: 1}, components: 16, rank: 12, order: 2, damping: 0.5}
     - {features: ivtorch.features.Patches, feature_args: {bands: 16}, components: 8, rank: 8}
+  tracker: {head_args: {hidden: 16, dilations: [1, 2]}}
 training:
+  scenes: {steps: 12, batch_size: 2, seconds: 2.4, locating_steps: 5, head_rate: 0.01}
   warm_steps: 60
   loss_steps: 10
   l2: [0.001]
@@ -32,6 +34,12 @@ training:
 def tiny_config(*options):
     inline = yaml.safe_dump(yaml.safe_load(TINY_YAML), default_flow_style=True)
     return parse_config(DetectorConfig, [f"--config={inline}", *options])[0]
+
+
+def brief_config(steps=200):
+    """The default, with fewer scenes."""
+    scenes = ScenesConfig(steps, batch_size=8, seconds=4.8, locating_steps=60)
+    return DetectorConfig(training=TrainingConfig(scenes=scenes))
 
 
 class Outcome(NamedTuple):

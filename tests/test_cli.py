@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from helpers import RATE, read_csv, run
 
@@ -22,6 +23,7 @@ def data(class_folders):
     return Path(shutil.copytree(class_folders / "train", "data"))
 
 
+@pytest.mark.usefixtures("few_scenes")
 def test_train_says_its_task_and_takes_options(
     capsys, data, tiny_yaml, class_folders, model_folder
 ):
@@ -192,3 +194,106 @@ def test_the_api_takes_a_class_that_cannot_be_imported(data, tiny):
     trained = ivtorch.train(data, "model", tiny, backend=Local)
     loaded = ivtorch.load("model", backend=Local)
     assert list(ivtorch.tag(loaded, data / "dog")) == list(ivtorch.tag(trained, data / "dog"))
+
+
+@pytest.fixture
+def farm(class_folders):
+    """A recording with a dog, a bird and music, of which the table misses the music."""
+    samples = 0.002 * torch.randn(30 * RATE)
+    for label, onset in ("dog", 3), ("bird", 13), ("music", 23):
+        clip = read_audio(class_folders / "test" / label / f"{label}9.wav", RATE)
+        samples[onset * RATE :][: len(clip)] += clip
+    soundfile.write("farm.wav", samples, RATE)
+    Path("farm.csv").write_text("path,onset,offset,label\nfarm.wav,3,5,dog\nfarm.wav,13,15,bird\n")
+
+
+@pytest.mark.usefixtures("farm")
+def test_detect_takes_thresholds_for_all_labels_or_for_one(capsys, model_folder):
+    def labels(*thresholds):
+        done = run(
+            capsys, "detect", model_folder, "farm.wav", *(f"--threshold={x}" for x in thresholds)
+        )
+        return done.failure or [row["event_label"] for row in done.rows("\t")]
+
+    assert labels("dog=99") == ["bird", "music"]
+    assert labels("bird=1", 99) == ["bird"]
+    assert "no label 'cat'" in labels("cat=1")
+    assert "finite" in labels("nan")
+
+
+@pytest.mark.usefixtures("farm")
+def test_evaluate_scores_events_and_saves_thresholds_that_meet_an_aim(capsys, model_folder):
+    aim = "--false-rate", 0, "--save-model", "strict"
+    done = run(capsys, "evaluate", model_folder, "farm.csv", "--out", "report", *aim)
+    assert "PSDS" in done.out
+    found = {(x["label"], x["metric"]): x["value"] for x in read_csv(Path("report/events.csv"))}
+    assert [found[label, "collar_f1"] for label in ("bird", "dog", "music")] == [
+        "1.0",
+        "1.0",
+        "0.0",
+    ]
+    assert float(found["all", "false_events_an_hour"]) == 120
+    sweep = [
+        x["found_events"] for x in read_csv(Path("report/thresholds.csv")) if x["label"] == "all"
+    ]
+    assert float(sweep[0]) >= 3 > float(sweep[-1]) == 0
+    assert Path("report/thresholds.png").stat().st_size > 5000
+    assert "music" not in run(capsys, "detect", "strict", "farm.wav").out
+
+    run(
+        capsys,
+        "evaluate",
+        model_folder,
+        "farm.csv",
+        "--out",
+        "b",
+        "--precision",
+        1,
+        "--save-model",
+        "exact",
+    )
+    rows = run(capsys, "detect", "exact", "farm.wav").rows("\t")
+    assert [row["event_label"] for row in rows] == ["dog", "bird"]
+    assert (
+        "goes with"
+        in run(capsys, "evaluate", model_folder, "farm.csv", "--out", "c", *aim[:2]).failure
+    )
+
+
+@pytest.mark.usefixtures("farm")
+def test_evaluate_counts_the_false_events_in_background(capsys, model_folder):
+    Path("site/_background").mkdir(parents=True)
+    shutil.copy("farm.wav", "site/_background")
+    for number, source in enumerate([["--background", "farm.wav"], ["site"]]):
+        done = run(capsys, "evaluate", model_folder, *source, "--out", f"report{number}")
+        assert done.out.split()[-3:] == ["all", "3", "360.000"]
+
+
+def test_background_means_the_same_as_an_option_and_as_a_folder(capsys, data, tiny_yaml):
+    Path("site").mkdir()
+    soundfile.write("site/night.wav", 0.1 * torch.randn(40 * RATE), RATE)
+    run(capsys, "train", data, "--config", tiny_yaml, "--background", "site", "--out", "a")
+    Path("site").rename(data / "_background")
+    done = run(capsys, "train", data, "--config", tiny_yaml, "--out", "b")
+    assert "35 clips from 32 sources, 3 labels: multi-label" in done.err
+    assert "collar_f1" in done.out
+    assert ivtorch.load("a").validation["clips"] == ivtorch.load("b").validation["clips"]
+    assert ivtorch.load("a").config == ivtorch.load("b").config
+
+
+def test_a_users_frame_head_trains_saves_and_loads(capsys, data, tiny_yaml, monkeypatch):
+    Path("mine.py").write_text(PLUGINS)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    Path("plain.yaml").write_text(
+        tiny_yaml.read_text().replace("head_args: {hidden: 16, dilations: [1, 2]}", "block: 0.04")
+    )
+    options = "--config", "plain.yaml", "--out", "model", "--frame-head"
+    assert (
+        "each block and class" in run(capsys, "train", data, *options, "torch.nn.Identity").failure
+    )
+    assert run(capsys, "train", data, *options, "mine.Backend").failure is None
+    assert "--frame-head" in run(capsys, "detect", "model", data / "dog").failure
+    assert (
+        run(capsys, "detect", "model", data / "dog", "--frame-head", "mine.Backend").failure is None
+    )
+    assert type(ivtorch.load("model", frame_head="mine.Backend").tracker.head).__name__ == "Backend"

@@ -1,14 +1,16 @@
 """The default model, trained on class folders, on recordings of any length."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import RATE
+from helpers import RATE, brief_config, tone
 
 import ivtorch
 from ivtorch.data.audio import read_audio, resample
-from ivtorch.inference.scanning import scan_each, scan_waveforms
+from ivtorch.inference.scanning import scan_waveforms, tag_each
 
 ONSETS = {"dog": 3.3, "bird": 14.0, "music": 27.6}
 
@@ -27,18 +29,94 @@ def test_events_are_found_where_they_are(detector, recording):
     (scan,) = scan_waveforms(detector, [recording])
     assert [event.label for event in scan.events()] == list(ONSETS)
     for event in scan.events():
-        assert event.onset == pytest.approx(ONSETS[event.label], abs=0.75)
-        assert event.offset == pytest.approx(ONSETS[event.label] + 2, abs=0.75)
+        assert event.onset == pytest.approx(ONSETS[event.label], abs=0.2)
+        assert event.offset == pytest.approx(ONSETS[event.label] + 2, abs=0.2)
 
 
-def test_streaming_gives_the_scores_of_the_whole_recording(detector, recording):
-    (whole,) = scan_waveforms(detector, [recording])
-    short, streamed = scan_each(detector, [[recording[:70_000]], recording.split(12_345)])
-    torch.testing.assert_close(streamed.tracks, whole.tracks, atol=1e-3, rtol=0)
-    torch.testing.assert_close(streamed.scores, whole.scores, atol=1e-3, rtol=0)
-    torch.testing.assert_close(
-        short.scores, detector(recording[None, :70_000])[0], atol=1e-3, rtol=0
+def test_sounds_that_overlap_or_follow_each_other_are_both_found(detector, class_folders):
+    dog, bird = (
+        read_audio(class_folders / "test" / x / f"{x}9.wav", RATE) for x in ("dog", "bird")
     )
+    for onset in 6, 8:
+        samples = 0.002 * torch.randn(14 * RATE)
+        samples[5 * RATE :][: len(dog)] += dog
+        samples[onset * RATE :][: len(bird)] += bird
+        (scan,) = scan_waveforms(detector, [samples])
+        assert [event.label for event in scan.events()] == ["dog", "bird"]
+        np.testing.assert_allclose(
+            [e[:2] for e in scan.events()], [(5, 7), (onset, onset + 2)], atol=0.5
+        )
+
+
+@pytest.mark.parametrize("lead", [0, 10])
+def test_minutes_of_one_class_are_one_event(detector, class_folders, lead):
+    music = torch.cat(
+        [read_audio(path, RATE) for path in sorted(class_folders.glob("test/music/*"))]
+    )
+    samples = torch.cat([torch.zeros(lead * RATE), music.repeat(25)])
+    (scan,) = scan_waveforms(detector, [samples + 0.01 * torch.randn(len(samples))])
+    (event,) = scan.events()
+    assert event[:3] == (pytest.approx(lead, abs=0.3), pytest.approx(lead + 150, abs=0.3), "music")
+
+
+def test_a_clip_is_tagged_by_forward_and_a_long_file_by_its_events(detector, recording):
+    short, long, quiet = tag_each(
+        detector,
+        [
+            [recording[40_000:90_000]],
+            recording[: 20 * RATE].split(12_345),
+            [recording[: 3 * RATE].repeat(5)],
+        ],
+    )
+    torch.testing.assert_close(
+        short.scores, detector(recording[None, 40_000:90_000])[0], atol=1e-3, rtol=0
+    )
+    (scan,) = scan_waveforms(detector, [recording[: 20 * RATE]])
+    assert long.present.tolist() == [True, True, False]
+    assert long.scores[:2].tolist() == pytest.approx(
+        [e.score for e in scan.events()[::-1]], abs=1e-3
+    )
+    assert not quiet.present.any()
+
+
+def test_a_higher_threshold_only_removes_events(detector, recording, tmp_path):
+    soundfile.write(
+        path := tmp_path / "farm.wav", recording + 0.05 * torch.randn(len(recording)), RATE
+    )
+    lists = [
+        next(ivtorch.detect(detector, path, threshold=x)).events for x in np.arange(-3, 12, 1.5)
+    ]
+    assert lists[0]
+    assert not lists[-1]
+    for lower, higher in pairwise(lists):
+        assert {event[:3] for event in higher} <= {event[:3] for event in lower}
+        assert all(event.score > 0 for event in lower)
+
+
+def test_one_brief_class_is_learnt_from_timed_labels_and_a_background_with_a_stray(tmp_path):
+    rng = np.random.default_rng(0)
+
+    def write(name, onsets):
+        """Pips of 0.1 s, and knocks that are not labelled."""
+        samples = 0.02 * rng.standard_normal(30 * RATE)
+        for onset in onsets:
+            samples[round(onset * RATE) :][:1600] += tone(0.1, hz=rng.uniform(2000, 2400))
+        for onset in rng.uniform(0, 29, 5):
+            samples[round(onset * RATE) :][:1600] += 0.2 * rng.standard_normal(1600)
+        soundfile.write(tmp_path / name, samples, RATE)
+        return [f"{name},{onset},{onset + 0.1},pip" for onset in onsets]
+
+    for side, count in ("train", 5), ("test", 2):
+        times = np.arange(1, 29, 3) + rng.random((count, 10))
+        rows = [row for n, onsets in enumerate(times) for row in write(f"{side}{n}.wav", onsets)]
+        (tmp_path / f"{side}.csv").write_text("\n".join(["path,onset,offset,label", *rows]))
+    write("site.wav", [12.0])
+    detector = ivtorch.train(
+        tmp_path / "train.csv", None, brief_config(100), background=tmp_path / "site.wav"
+    )
+    figures = ivtorch.evaluate(detector, tmp_path / "test.csv").events.figures
+    assert figures["collar_f1"][1] > 0.9
+    assert figures["onset_error"][1] < 0.05
 
 
 @pytest.mark.parametrize("seconds", [2, 20])
@@ -72,9 +150,10 @@ def test_an_excerpts_events_are_timed_from_the_start_of_its_file(detector, recor
     (tmp_path / "list.csv").write_text("path,start,end\nfarm.wav,12,18\n")
     (found,) = ivtorch.detect(detector, tmp_path / "list.csv")
     assert (found.path, [event.label for event in found.events]) == ("farm.wav", ["bird"])
-    np.testing.assert_allclose(found.events[0][:2], [14, 16], atol=0.75)
+    np.testing.assert_allclose(found.events[0][:2], [14, 16], atol=0.2)
 
 
+@pytest.mark.usefixtures("few_scenes")
 def test_real_sounds_are_learnt_from_a_few_clips(shared_data, tmp_path):
     for side, part in ("train", slice(12)), ("test", slice(-10, None)):
         rows = [

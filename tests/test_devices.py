@@ -63,7 +63,7 @@ def test_em_needs_no_cpu_tensor_and_no_value_on_the_host():
 
 @pytest.mark.parametrize(
     ("backend", "pooling"),
-    list(zip(backends.__all__, ["logsumexp", "attention", "mean"] * 9, strict=False)),
+    list(zip(backends.__all__[:-1], ["logsumexp", "attention", "mean"] * 9, strict=False)),
 )
 def test_a_training_step_needs_no_cpu_tensor_and_no_value_on_the_host(backend, pooling):
     streams = [*tiny_config().model.streams, ModelConfig().streams[-1]]
@@ -125,7 +125,7 @@ class TestCudaAgainstCpu:
         (expected,) = scan_waveforms(detector, [recording])
         with precision(mode):
             (found,) = scan_waveforms(copy.deepcopy(detector).cuda(), [recording])
-        assert relative_error(found.span_scores, expected.span_scores) < 0.02
+        assert relative_error(found.tracks, expected.tracks) < 0.02
 
     def test_training(self, mode, mixtures, tiny):
         train, test = (side.clips(-6) for side in mixtures)

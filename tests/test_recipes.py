@@ -1,10 +1,15 @@
+from itertools import product
 from pathlib import Path
 
+import openpyxl
 import pytest
 import soundfile
 from helpers import RATE
 
 from ivtorch.data.audio import resample
+from ivtorch.experiments.coughs import CoughsConfig, CoughTest
+from ivtorch.experiments.soundscape_test import SoundscapesConfig, SoundscapeTest
+from ivtorch.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
 SYSTEMS = ["hmm", "svm-linear", "svm-gaussian", "mfom", "mfom-end-to-end", "multistream"]
@@ -88,3 +93,57 @@ def test_mistakes_end_with_one_message(recipe, options, message):
     with pytest.raises(SystemExit, match=message):
         recipe("mixed_snr.py", *options)
     assert not Path("out").exists()
+
+
+def test_soundscapes_runs_on_esc50_and_on_folders(recipe, esc50, class_folders, bank, monkeypatch):
+    monkeypatch.setattr("ivtorch.experiments.soundscape_test._PAIRS", 2)
+    monkeypatch.setattr("ivtorch.experiments.soundscape_test._SUSTAINED", 1)
+    rows = recipe(
+        "soundscapes.py",
+        *("--esc50.folder", esc50, "--esc50.events", "[dog, bird]", "--esc50.noises", "[engine]"),
+        *("--esc50.ambiences", "[rain]", "--esc50.ambience_folds", "[1]"),
+    )
+    summaries = {(row["condition"], row["metric"]) for row in rows if row["label"] == "all"}
+    metrics = ["collar_f1", "overlap_f1", "psds", "false_events_an_hour", "sustained_seconds"]
+    assert summaries >= set(product(["clips", "background"], metrics))
+    assert Path("out/worst_multistream_clips.png").exists()
+
+    for sound in bank.noises[::2]:
+        Path("noise", sound.label).mkdir(parents=True, exist_ok=True)
+        soundfile.write(f"noise/{sound.label}/{sound.source}.wav", sound.waveform, RATE, "FLOAT")
+    test = SoundscapeTest(SoundscapesConfig(events=class_folders / "train", noise=Path("noise")))
+    heard = test.conditions["background"].groups
+    kinds = {recording.name for recording in test.recordings}
+    assert len(kinds) == 2
+    assert sum("synthetic" in source for source in heard) == 6
+    assert not any(kind in source for kind in kinds for source in heard)
+
+
+def test_coughs_reads_its_tables_and_the_published_layout_alike(recipe, bank):
+    Path("tables").mkdir()
+    Path("published/Data").mkdir(parents=True)
+    (sheet := openpyxl.Workbook()).active.append(["File", "Cough", "Set"])
+    tables = {side: ["filename\tonset\toffset\tevent_label"] for side in ("train", "test")}
+    for n in range(12):
+        side, samples = "test" if n >= 9 else "train", 0.01 * bank.noises[n].waveform[: 6 * RATE]
+        if n % 3:
+            samples[2 * RATE :][:RATE] += 0.1 * bank.events[24 + n].waveform[:RATE]
+            Path(f"published/Data/id-{n}.txt").write_text("2.000000\t3.000000\t\n")
+        soundfile.write(f"published/Data/id-{n}.wav", samples, RATE)
+        sheet.active.append([f"id-{n}", int(n % 3 > 0), side.title()])
+        tables[side].append(
+            f"../published/Data/id-{n}.wav\t" + ("2\t3\tcough" if n % 3 else "\t\t")
+        )
+    sheet.save("published/Datasheet.xlsx")
+    for side, rows in tables.items():
+        Path(f"tables/{side}_events.tsv").write_text("\n".join(rows))
+
+    rows = recipe("coughs.py", "--data", "published")
+    assert {row["condition"] for row in rows if row["metric"] == "frame_f1"} == {"timed", "clips"}
+    one, other = (
+        CoughTest(CoughsConfig(data=Path(x)), Workspace()) for x in ("tables", "published")
+    )
+    assert [x.events for x in one.recordings] == [x.events for x in other.recordings]
+    assert [len(x.events) for x in one.recordings] == [0, 1, 1]
+    assert one.conditions["timed"].events == other.conditions["timed"].events
+    assert other.conditions["clips"].events == [None] * 9

@@ -11,6 +11,7 @@ import torch
 from helpers import RATE
 
 import ivtorch
+from ivtorch.inference.scanning import scan_waveforms
 
 FORMAT_1 = Path(__file__).parent / "models" / "format-1"
 
@@ -19,6 +20,10 @@ def probe():
     """Two seconds of a rising, pulsing tone: the same on every machine."""
     time = torch.arange(2 * RATE, dtype=torch.float64) / RATE
     return (torch.sin(6000 * time * (1 + time)) * torch.sin(20 * time) ** 4).float()[None]
+
+
+def padded_probe():
+    return torch.nn.functional.pad(probe()[0], (7 * RATE, 9 * RATE))
 
 
 @pytest.fixture
@@ -36,6 +41,22 @@ def test_a_model_of_format_1_gives_the_scores_that_it_gave_when_it_was_saved():
     detector = ivtorch.load(FORMAT_1)
     assert detector.labels == ["bird", "dog", "music"]
     assert detector(probe())[0].tolist() == pytest.approx([6.142, -6.812, -7.305], abs=0.02)
+    (scan,) = scan_waveforms(detector, [padded_probe()])
+    assert scan.events() == [pytest.approx((6.999, 9.003, "bird", 4.611), abs=0.02)]
+
+
+def test_a_model_of_format_1_is_saved_again_whole(tmp_path):
+    ivtorch.save(first := ivtorch.load(FORMAT_1), tmp_path)
+    assert torch.equal(ivtorch.load(tmp_path)(probe()), first(probe()))
+
+
+def test_event_thresholds_can_be_edited(model_folder, tmp_path):
+    folder = Path(shutil.copytree(model_folder, tmp_path / "model"))
+    edit(folder, lambda saved: saved.update(event_thresholds=[1, 2, 3]))
+    assert ivtorch.load(folder).event_thresholds.tolist() == [1, 2, 3]
+    edit(folder, lambda saved: saved["model"]["tracker"].update(head="stranger.Class"))
+    with pytest.raises(ivtorch.InputError, match=r"'stranger\.Class'.*--frame-head"):
+        ivtorch.load(folder)
 
 
 def test_a_saved_model_is_the_same_model(detector, tmp_path):

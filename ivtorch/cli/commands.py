@@ -32,6 +32,8 @@ def train(options: Namespace) -> None:
         config,
         options.seed,
         backend=options.backend,
+        frame_head=options.frame_head,
+        background=options.background,
         unlabelled=options.unlabelled,
         extractor=options.extractor and ivtorch.load_extractor(options.extractor, options.features),
         skip_bad=options.skip_bad,
@@ -39,11 +41,17 @@ def train(options: Namespace) -> None:
         timing=options.timing,
         resources=parse_config(Resources, options.resources)[0],
     )
-    if detector.validation:
-        title = f"Validation, {detector.config.task}"
-        print_table(title, ["metric", "value"], detector.validation.items())
+    figures = detector.validation.items()
+    of_clips = [row for row in figures if not row[0].startswith("event_")]
+    of_events = [
+        (name.removeprefix("event_"), x) for name, x in figures if name.startswith("event_")
+    ]
+    if of_clips:
+        print_table(f"Validation clips, {detector.config.task}", ["metric", "value"], of_clips)
     elif ranks.first():
         print(f"No validation figures ({detector.config.task}): too few sources to hold any out")
+    if of_events:
+        print_table("Events in validation scenes", ["metric", "value"], of_events)
     note(f"Saved {options.out}")
 
 
@@ -56,11 +64,12 @@ def tag(options: Namespace) -> None:
 
 
 def detect(options: Namespace) -> None:
-    detector = _load(options)
+    detector, named = _load(options), dict(options.threshold)
+    thresholds = (dict.fromkeys(detector.labels, named.pop("")) if "" in named else {}) | named
     for folder in filter(None, (options.audacity, options.plot)):
         claim_folder(folder, [])
     with _going_on() as report:
-        results = ivtorch.detect(detector, options.audio, report, options.root)
+        results = ivtorch.detect(detector, options.audio, report, options.root, thresholds)
         write_rows(sys.stdout, [["filename", "onset", "offset", "event_label", "score"]], "\t")
         for path, events, scan, entry in results:
             rows = ((path, round(e.onset, 3), round(e.offset, 3), e.label, e.score) for e in events)
@@ -90,7 +99,16 @@ def embed(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     ivtorch.evaluate(
-        _load(options), options.data, options.out, options.skip_bad, options.root, options.timing
+        _load(options),
+        options.data,
+        options.out,
+        options.skip_bad,
+        options.root,
+        options.timing,
+        background=options.background,
+        save_model=options.save_model,
+        precision=options.precision,
+        false_rate=options.false_rate,
     ).print()
     note(f"Wrote {options.out}")
 
@@ -103,7 +121,8 @@ def score_med(options: Namespace) -> None:
 
 
 def _load(options: Namespace) -> "ivtorch.Detector":
-    return ivtorch.load(options.model, options.backend, options.features).to(_device(options))
+    classes = options.backend, options.features, options.frame_head
+    return ivtorch.load(options.model, *classes).to(_device(options))
 
 
 def _device(options: Namespace) -> torch.device:

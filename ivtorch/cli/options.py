@@ -1,6 +1,6 @@
 """The commands' options."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def parse_options(arguments: Sequence[str]) -> Namespace:
         if "AUDIO" in positionals:
             sub.add_argument("audio", metavar="AUDIO", nargs="+", help="files, folders, manifests")
         if "DATA" in positionals:
-            _add_data(sub)
+            _add_data(sub, needed=name == "train")
         _add_shared(sub)
         return sub
 
@@ -33,12 +33,24 @@ def parse_options(arguments: Sequence[str]) -> Namespace:
     detect = command("detect", "print each event's onset and offset, as TSV", "MODEL", "AUDIO")
     detect.add_argument("--audacity", metavar="DIR", type=Path, help="also write label tracks")
     detect.add_argument("--plot", metavar="DIR", type=Path, help="also draw each file's scores")
+    detect.add_argument(
+        "--threshold",
+        metavar="[LABEL=]SCORE",
+        type=_threshold,
+        action="append",
+        default=[],
+        help="in place of the model's, for one label or for all; a higher one only removes events",
+    )
 
     embed = command("embed", "write each file's i-vector", "MODEL", "AUDIO")
     embed.add_argument("--out", metavar="FILE", type=Path, required=True, help=".npz or Kaldi .ark")
 
     evaluate = command("evaluate", "measure a detector on labelled audio", "MODEL", "DATA")
     evaluate.add_argument("--out", metavar="DIR", type=Path, required=True, help="tables and plots")
+    evaluate.add_argument("--save-model", metavar="DIR", type=Path, help="a copy, with thresholds")
+    aim = evaluate.add_mutually_exclusive_group()
+    aim.add_argument("--precision", metavar="SHARE", type=float, help="that the copy should have")
+    aim.add_argument("--false-rate", metavar="N", type=float, help="its false events an hour")
 
     summary = "print NIST's table for a MED submission"
     score = commands.add_parser("score-med", help=summary, description=summary)
@@ -47,8 +59,29 @@ def parse_options(arguments: Sequence[str]) -> Namespace:
     return parser.parse_args(arguments)
 
 
-def _add_data(parser: ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", type=Path, help="class folders, or a manifest")
+def _threshold(text: str) -> tuple[str, float]:
+    label, _, score = text.rpartition("=")
+    try:
+        return label, float(score)
+    except ValueError:
+        raise ArgumentTypeError(f"{score!r} is not a number") from None
+
+
+def _add_data(parser: ArgumentParser, needed: bool) -> None:
+    parser.add_argument(
+        "data",
+        metavar="DATA",
+        nargs=None if needed else "?",
+        type=Path,
+        help="class folders, or a manifest",
+    )
+    parser.add_argument(
+        "--background",
+        metavar="AUDIO",
+        action="append",
+        default=[],
+        help="audio without the labels' sounds, such as recordings of the site",
+    )
     parser.add_argument("--skip-bad", action="store_true", help="leave out unreadable files")
     parser.add_argument(
         "--timing",
@@ -61,6 +94,7 @@ def _add_data(parser: ArgumentParser) -> None:
 def _add_shared(parser: ArgumentParser) -> None:
     parser.add_argument("--root", metavar="DIR", type=Path, help="where a manifest's paths start")
     parser.add_argument("--backend", metavar="MODULE.CLASS", help="a back-end of your own")
+    parser.add_argument("--frame-head", metavar="MODULE.CLASS", help="a frame head of your own")
     parser.add_argument(
         "--features",
         metavar="MODULE.CLASS",

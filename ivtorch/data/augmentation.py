@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ivtorch.config import AugmentationConfig
 from ivtorch.data.clips import Clips
+from ivtorch.data.textures import at_level, fast_size, stretched
 from ivtorch.runtime.waveforms import Deferred, loaded
 
 # FFT sizes are multiples of this, which keeps them fast whatever the clip's length and speed.
@@ -29,8 +30,8 @@ def augment(
     def make(rng: np.random.Generator) -> np.ndarray:
         samples, *added = (_vary(_samples(clips, part), config, rng) for part in parts)
         for other in added:
-            other = _at_level(other, rng.normal(0, config.gain_db))
-            samples = _overlay(_at_level(samples), other, rng)
+            other = at_level(other, rng.normal(0, config.gain_db))
+            samples = _overlay(at_level(samples), other, rng)
         return samples
 
     length = max(len(clips.waveforms[part]) for part in parts)
@@ -47,14 +48,14 @@ def background_clips(clips: Clips, seconds: float, seed: int) -> Clips:
 
     def noise(length: int, narrow: bool, rng: np.random.Generator) -> np.ndarray:
         samples = _steady_noise(length, rate, rng)
-        return _lower_band(samples, rng) if narrow else samples
+        return lower_band(samples, rng) if narrow else samples
 
     def in_noise(index: int, length: int, rng: np.random.Generator) -> np.ndarray:
-        around = _at_level(_steady_noise(length, rate, rng), rng.uniform(-50, -10))
-        return _overlay(around, _at_level(_samples(clips, index)), rng)
+        around = at_level(_steady_noise(length, rate, rng), rng.uniform(-50, -10))
+        return _overlay(around, at_level(_samples(clips, index)), rng)
 
     def narrowed(index: int, rng: np.random.Generator) -> np.ndarray:
-        return _lower_band(_samples(clips, index), rng)
+        return lower_band(_samples(clips, index), rng)
 
     rng = np.random.default_rng(seed)
     lengths = rng.integers(size // 5, size + 1, _NOISES).tolist()
@@ -86,18 +87,25 @@ def _samples(clips: Clips, index: int) -> np.ndarray:
 
 def _vary(samples: np.ndarray, config: AugmentationConfig, rng: np.random.Generator) -> np.ndarray:
     if config.speed or config.gain_db:
-        unit = _fast_size(len(samples) // _FFT_STEPS + 1)
-        reach = round(config.speed * _FFT_STEPS)
-        steps = _FFT_STEPS + int(rng.integers(-reach, reach + 1))
-        spectrum = np.fft.rfft(samples, _FFT_STEPS * unit)
-        spectrum *= _random_response(len(spectrum), config.gain_db, rng)
-        samples = np.fft.irfft(spectrum, steps * unit)[: max(1, len(samples) * steps // _FFT_STEPS)]
+        samples = recoloured(samples, config.speed, config.gain_db, rng)
     return np.roll(samples, rng.integers(len(samples))) if config.shift else samples
 
 
-def _lower_band(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def recoloured(
+    samples: np.ndarray, speed: float, gain_db: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Faster or slower by up to the share `speed`, and through a random frequency response."""
+    unit = fast_size(len(samples) // _FFT_STEPS + 1)
+    reach = round(speed * _FFT_STEPS)
+    steps = _FFT_STEPS + int(rng.integers(-reach, reach + 1))
+    spectrum = np.fft.rfft(samples, _FFT_STEPS * unit)
+    spectrum *= _random_response(len(spectrum), gain_db, rng)
+    return np.fft.irfft(spectrum, steps * unit)[: max(1, len(samples) * steps // _FFT_STEPS)]
+
+
+def lower_band(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Without about the top half or third of the spectrum."""
-    spectrum = np.fft.rfft(samples, 2 * _fast_size(len(samples) // 2 + 1))
+    spectrum = np.fft.rfft(samples, 2 * fast_size(len(samples) // 2 + 1))
     spectrum[round(len(spectrum) * rng.choice([0.47, 0.5, 0.5, 0.67])) :] = 0
     return np.fft.irfft(spectrum)[: len(samples)]
 
@@ -107,21 +115,21 @@ def _random_response(bins: int, spread_db: float, rng: np.random.Generator) -> n
     orders, knots = np.arange(1, 5)[:, None], np.linspace(0, 1, 128)
     ripples = np.cos(np.pi * orders * knots**0.5) / orders**0.5
     gains = 10 ** (rng.normal(0, spread_db, 4) @ ripples / 20)
-    return np.interp(np.arange(bins), knots * bins, gains).astype(np.float32)
+    return stretched(gains, bins)
 
 
 def _steady_noise(size: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     """From blue to brown, at times with mains hum."""
-    full = 2 * _fast_size(size // 2 + 1)
+    full = 2 * fast_size(size // 2 + 1)
     slope = rng.choice([-0.25, 0, 0, 0.25, 0.5, 0.75, 1])
     spectrum = np.fft.rfft(rng.standard_normal(full, np.float32))
     spectrum *= (np.fft.rfftfreq(full, 1 / rate) + 10 ** rng.uniform(0, 2)) ** -slope
     spectrum *= _random_response(len(spectrum), rng.choice([0.0, 3.0, 6.0]), rng)
-    noise = _at_level(np.fft.irfft(spectrum)[:size])
+    noise = at_level(np.fft.irfft(spectrum)[:size])
     if rng.random() < 0.2:
         phase = 2 * np.pi * rng.choice([50, 60]) * np.arange(size) / rate
         for order in range(1, 5):
-            noise += _at_level(np.sin(order * phase), rng.uniform(-13, 27)) / order**2
+            noise += at_level(np.sin(order * phase), rng.uniform(-13, 27)) / order**2
     return noise
 
 
@@ -130,14 +138,3 @@ def _overlay(one: np.ndarray, other: np.ndarray, rng: np.random.Generator) -> np
     shorter, longer = sorted((one, other), key=len)
     start = int(rng.integers(len(longer) - len(shorter) + 1))
     return longer + np.pad(shorter, (start, len(longer) - len(shorter) - start))
-
-
-def _fast_size(least: int) -> int:
-    """The next size with no odd factor above 7."""
-    step = 1 << max(0, least.bit_length() - 3)
-    return -(-least // step) * step
-
-
-def _at_level(samples: np.ndarray, decibels: float = 0.0) -> np.ndarray:
-    """With this mean square, relative to one."""
-    return samples * float(10 ** (decibels / 20) / (np.sqrt(np.square(samples).mean()) + 1e-9))

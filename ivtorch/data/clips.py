@@ -31,6 +31,7 @@ class Clips:
         labels: The K names.
         sample_rate: In hertz.
         groups: Each clip's source; a source never straddles a split. By default, its own.
+        events: Each clip's timed labels, or None for a clip that is only labelled as a whole.
     """
 
     waveforms: Sequence[Waveform]
@@ -38,11 +39,13 @@ class Clips:
     labels: Sequence[str]
     sample_rate: int
     groups: Sequence[str] | None = None
+    events: Sequence[Sequence[Event] | None] | None = None
 
     def __post_init__(self) -> None:
         shape = (len(self), len(self.labels))
         require(self.targets.shape == shape, f"targets must be {shape}: clips by labels")
         require(self.groups is None or len(self.groups) == len(self), "give one group a clip")
+        require(self.events is None or len(self.events) == len(self), "give events for each clip")
 
     def __len__(self) -> int:
         return len(self.waveforms)
@@ -73,6 +76,7 @@ class Clips:
             waveforms=[self.waveforms[index] for index in chosen],
             targets=self.targets[chosen],
             groups=None if self.groups is None else [self.groups[index] for index in chosen],
+            events=None if self.events is None else [self.events[index] for index in chosen],
         )
 
     def folds(self, count: int, seed: int) -> np.ndarray:
@@ -83,9 +87,8 @@ class Clips:
         return deal(amounts, count, np.random.default_rng(seed))[group]
 
     def held_out(self, folds: int, seed: int) -> np.ndarray:
-        """A mask of about one clip in `folds`. No class loses its last source to it."""
-        fold = self.folds(folds, seed)
-        present = self.targets.numpy() > 0
+        """A mask of about one clip in `folds`. No class, nor background, loses its last source."""
+        fold, present = self.folds(folds, seed), self._kinds()
         # The largest fold is never held out: one big source must not become the validation set.
         sizes = np.bincount(fold, minlength=folds).astype(float)
         sizes[sizes.argmax()] = np.inf

@@ -60,7 +60,9 @@ def list_labelled(data: Path, root: Path | None = None, timing: Timing = "auto")
     if data.is_dir():
         return Manifest(
             [
-                Entry(str(path), path, () if label == BACKGROUND_FOLDER else (label,), group=source)
+                background(path, source)
+                if label == BACKGROUND_FOLDER
+                else Entry(str(path), path, (label,), group=source)
                 for path, label, source in class_files(data)
             ]
         )
@@ -73,6 +75,11 @@ def list_labelled(data: Path, root: Path | None = None, timing: Timing = "auto")
             f"{data}: {label!r} looks like several labels; join labels with ';'",
         )
     return manifest
+
+
+def background(path: Path, source: str) -> Entry:
+    """A file that is its own source gets no group, so that a long one can be validated in parts."""
+    return Entry(str(path), path, group="" if source == path.stem else source)
 
 
 def read_manifest(

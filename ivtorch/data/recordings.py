@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ivtorch.data.audio import read_audio, stream_audio
 from ivtorch.data.folders import media_files
-from ivtorch.data.manifest import SUFFIXES, Entry, read_manifest
+from ivtorch.data.manifest import SUFFIXES, Entry, Manifest, read_manifest
 from ivtorch.data.segments import stretch
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.progress import bar
@@ -32,6 +32,19 @@ def list_audio(audio: Audio, root: Path | None = None) -> list[Entry]:
         else:
             entries.append(Entry(str(name), path))
     return entries
+
+
+def with_background(manifest: Manifest, audio: Audio, root: Path | None = None) -> Manifest:
+    """With more audio that holds none of the labels. A file that it lists stays as it is."""
+    listed = {entry.path.resolve() for entry in manifest.entries}
+    more = [
+        e._replace(labels=()) for e in list_audio(audio, root) if e.path.resolve() not in listed
+    ]
+    require(
+        not (manifest.events and any(entry.timed for entry in more)),
+        "beside timed events, the background must be whole files and not excerpts",
+    )
+    return manifest._replace(entries=[*manifest.entries, *more])
 
 
 def stream_each(entries: Sequence[Entry], sample_rate: int) -> Iterator[Iterator[Tensor]]:

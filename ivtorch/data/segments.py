@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ivtorch.data.audio import RawFormat, read_audio
-from ivtorch.data.clips import Clips
+from ivtorch.data.clips import Clips, Event
 from ivtorch.data.folders import read_each
 from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import SEGMENT_SECONDS, Entry, Manifest
@@ -30,6 +30,8 @@ _LEAST_SOURCES = 5
 class _Clip(NamedTuple):
     entry: Entry
     stretch: tuple[int, int]
+    events: list[Event] | None = None
+    """Timed from the start of the stretch, if the manifest times them."""
 
 
 def read_clips(
@@ -47,25 +49,29 @@ def read_clips(
     ]
     require(skip_bad or not missing, f"{len(missing)} listed files are missing:{''.join(missing)}")
 
-    def read(entries: list[Entry]) -> list[tuple[Entry, Waveform]]:
+    backgrounds = sum(not any(entry.labels for entry in some) for some in by_file.values())
+
+    def read(entries: list[Entry]) -> list[tuple[_Clip, Waveform]]:
         recording = read_audio(entries[0].path, sample_rate)
         whole = not manifest.events or not any(entry.timed for entry in entries)
         clips = list((_excerpts if whole else _segments)(entries, recording, sample_rate))
-        parts = _LEAST_SOURCES if len(by_file) < _LEAST_SOURCES else 1
+        alike = len(by_file) - backgrounds if any(e.labels for e in entries) else backgrounds
+        parts = _LEAST_SOURCES if alike < _LEAST_SOURCES else 1
+        groups = (e.group or _group(e, n * parts // len(clips)) for n, (e, *_) in enumerate(clips))
         grouped = [
-            entry._replace(group=entry.group or _group(entry, n * parts // len(clips)))
-            for n, (entry, _) in enumerate(clips)
+            c._replace(entry=c.entry._replace(group=g)) for c, g in zip(clips, groups, strict=True)
         ]
         waveforms = holder.hold(entries[0].path, recording, [clip.stretch for clip in clips])
         return list(zip(grouped, waveforms, strict=True))
 
     clips = [clip for _, some in read_each(read, list(by_file.values()), skip_bad) for clip in some]
-    entries = [entry for entry, _ in clips]
+    entries = [clip.entry for clip, _ in clips]
     labels = sorted({label for entry in entries for label in entry.labels})
     targets = torch.tensor([[float(label in e.labels) for label in labels] for e in entries])
     require(entries, "no file can be used")
     waveforms, groups = [waveform for _, waveform in clips], [entry.group for entry in entries]
-    return Clips(waveforms, targets, labels, sample_rate, groups), entries
+    events = [clip.events for clip, _ in clips]
+    return Clips(waveforms, targets, labels, sample_rate, groups, events), entries
 
 
 def read_unlabelled(
@@ -134,9 +140,14 @@ def _segments(entries: Sequence[Entry], recording: Tensor, rate: int) -> Iterato
     onsets, offsets = np.array([stretch(entry, recording, rate) for entry in entries]).T
     needed = np.minimum(_LEAST_OVERLAP * rate, (offsets - onsets) / 2)
     for start, end in blind_cuts(0, len(recording), rate):
-        heard = np.flatnonzero(np.minimum(offsets, end) - np.maximum(onsets, start) >= needed)
+        shared = np.minimum(offsets, end) - np.maximum(onsets, start)
+        heard = np.flatnonzero(shared >= needed)
         labels = tuple({label for index in heard.tolist() for label in entries[index].labels})
         piece = entries[0]._replace(
             labels=labels, start=start / rate, end=end / rate, group=max(groups, default="")
         )
-        yield _Clip(piece, (start, end))
+        inside = np.flatnonzero(shared > 0).tolist()
+        edges = (np.column_stack([onsets[inside], offsets[inside]]).clip(start, end) - start) / rate
+        pairs = zip(inside, edges.tolist(), strict=True)
+        events = [Event(on, off, label) for n, (on, off) in pairs for label in entries[n].labels]
+        yield _Clip(piece, (start, end), events)

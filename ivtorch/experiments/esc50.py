@@ -3,6 +3,7 @@
 import hashlib
 import zipfile
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -40,6 +41,27 @@ class Listing(NamedTuple):
         targets = torch.eye(len(labels))[[labels.index(file.label) for file in self.files]]
         sources = [file.source for file in self.files]
         return Clips([waveform for _, waveform in decoded], targets, labels, sample_rate, sources)
+
+
+@dataclass
+class ESC50Classes:
+    """Events and noises from ESC-50, for whichever of the two has no folder named.
+
+    Args:
+        events: Its classes to detect.
+        noises: Its classes to use as noise.
+        folder: A local copy; by default it is downloaded once.
+    """
+
+    events: list[str] = field(default_factory=list)
+    noises: list[str] = field(default_factory=list)
+    folder: Path | None = None
+
+    def files(self, labels: Sequence[str], folds: Sequence[int] = ()) -> list[ClassFile]:
+        """Of these classes, in these folds or else in all."""
+        listing = list_esc50(self.folder)
+        fold = dict(zip(*listing, strict=True))
+        return [x for x in listing.of_classes(labels) if not folds or fold[x] in folds]
 
 
 def is_esc50(folder: Path) -> bool:

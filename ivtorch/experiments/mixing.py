@@ -106,7 +106,7 @@ def plan_mixtures(bank: Bank, segments: int, seed: int) -> tuple[Mixtures, Mixtu
 
 def split_sources(bank: Bank, rng: np.random.Generator) -> tuple[Bank, Bank]:
     """Two halves that share no source, each with noise and every class."""
-    train, test = _divide(bank, 2, rng)
+    train, test = divide(bank, 2, rng)
     for side in (train, test):
         lacking = [f"class {label!r}" for label in bank.labels if label not in side.labels]
         lacking += [] if side.noises else ["the noise"]
@@ -120,13 +120,14 @@ def split_sources(bank: Bank, rng: np.random.Generator) -> tuple[Bank, Bank]:
 def source_folds(bank: Bank, rng: np.random.Generator) -> list[Bank]:
     """Five parts that share no source; fewer if a part would lack noise or a class."""
     for count in range(_FOLDS, 0, -1):
-        folds = _divide(bank, count, rng)
+        folds = divide(bank, count, rng)
         if all(fold.noises and fold.labels == bank.labels for fold in folds):
             break
     return folds
 
 
-def _divide(bank: Bank, parts: int, rng: np.random.Generator) -> list[Bank]:
+def divide(bank: Bank, parts: int, rng: np.random.Generator) -> list[Bank]:
+    """Parts that share no source, with every class and noise type spread evenly."""
     kinds = [("event", sound.label) for sound in bank.events]
     kinds += [("noise", sound.label) for sound in bank.noises]
     sources, rows = np.unique([s.source for s in (*bank.events, *bank.noises)], return_inverse=True)

@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from ivtorch.data.clips import Clips
+from ivtorch.detector import Detector
+from ivtorch.experiments.detection import DetectionTest
 from ivtorch.experiments.systems import System, Systems, SystemsConfig
 from ivtorch.report.output import claim_folder, unused_path
 from ivtorch.report.results import SUMMARY, Results
 from ivtorch.runtime import ranks
-from ivtorch.runtime.errors import clean_exit
+from ivtorch.runtime.errors import clean_exit, require
 from ivtorch.runtime.parsing import recipe_config
 from ivtorch.runtime.progress import note
 from ivtorch.runtime.waveforms import Waveform
@@ -60,6 +63,24 @@ class Run:
                 system=name, condition=condition, metric=metric, label=SUMMARY
             )
             note(f"{condition} {name}: {metric} {figure:.3f} ({time.perf_counter() - start:.0f} s)")
+
+    def compare_detectors(self, test: DetectionTest, shown: Sequence[str]) -> None:
+        """Train each system in each condition, measure it, and draw its worst recording."""
+        others = [
+            name for name in self.config.systems if name != "multistream" and "mfom" not in name
+        ]
+        require(not others, f"{', '.join(others)}: cannot time events")
+        plots: dict[tuple[str, str], str] = {
+            x: "worst_{}_{}.png".format(*x) for x in product(self.config.systems, test.conditions)
+        }
+        self.begin(plots.values(), test.title)
+        for condition, clips in test.conditions.items():
+            for name, system in self.fit_each(self.systems(clips), condition, "collar_f1"):
+                detector = cast(Detector, system)
+                for figures in test.measure(detector):
+                    self.results.add(name, condition, test.labels, figures)
+                test.plot_worst(detector, self.out / plots[name, condition])
+        self.results.print_summaries(shown, f"{test.title}, seed {self.config.seed}")
 
     def write_results(self) -> None:
         self.results.write(self.out / "results.csv")

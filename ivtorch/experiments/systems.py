@@ -59,6 +59,7 @@ class SystemsConfig(Resources):
         systems: Those to compare.
         seed: Of everything random.
         backend: A back-end's class path, for `mfom`, `mfom-end-to-end` and `multistream`.
+        frame_head: A frame head's class path, for `multistream`.
         out: The results folder; by default a new one under `results/`.
         paper: The extractor of all but `multistream`, and the training of the `mfom` systems.
         multistream: The default model.
@@ -72,6 +73,7 @@ class SystemsConfig(Resources):
     systems: list[SystemName] = field(default_factory=list)
     seed: int = 0
     backend: str | None = None
+    frame_head: str | None = None
     out: Path | None = None
     paper: DetectorConfig = field(default_factory=DetectorConfig)
     multistream: DetectorConfig = field(default_factory=DetectorConfig)
@@ -87,7 +89,7 @@ class SystemsConfig(Resources):
         require(len(set(self.systems)) == len(self.systems), "a system is named twice")
         require("fusion" not in self.systems, "fusion is a system of recipes/med_videos.py only")
         require(0 <= self.seed < 2**32 and self.relevance > 0, "need seed ≥ 0 and relevance > 0")
-        for config in (self.paper, self.multistream):
+        for config in (self.paper, self.multistream.with_frame_head(self.frame_head)):
             check_config(config.with_backend(self.backend))
 
 
@@ -135,7 +137,9 @@ class Systems:
     def _fit_detector(self, name: SystemName) -> Detector:
         config = self.config
         if name == "multistream":
-            chosen = config.multistream.with_backend(config.backend)
+            chosen = config.multistream.with_backend(config.backend).with_frame_head(
+                config.frame_head
+            )
             extractor = self._fit_extractor(chosen) if self.ubm_waveforms else None
         else:
             chosen, extractor = config.paper.with_backend(config.backend), self._paper_extractor

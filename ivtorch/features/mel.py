@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchaudio.functional import melscale_fbanks
 
 from ivtorch.functional.product import chunk_length, product
-from ivtorch.functional.sequences import sliding_mean
+from ivtorch.functional.sequences import sliding_mean, trailing_mean
 from ivtorch.runtime.errors import require
 
 # The level of digital silence, 120 dB below full scale.
@@ -27,6 +27,7 @@ class LogMel(nn.Module):
         max_hz: Upper edge of the last filter; at most, and by default, half the sample rate.
         floor_db: Power added to every band, relative to the level.
         span: Seconds around each frame over which the level is taken.
+        ahead: If set, the span ends this many seconds after the frame, as live input needs.
     """
 
     window: Tensor
@@ -42,6 +43,7 @@ class LogMel(nn.Module):
         max_hz: float | None = None,
         floor_db: float = -40.0,
         span: float = 5.0,
+        ahead: float | None = None,
     ) -> None:
         super().__init__()
         max_hz = min(max_hz or sample_rate, sample_rate / 2)
@@ -49,10 +51,12 @@ class LogMel(nn.Module):
         require(size > 1 and self.hop > 0, f"frame {frame} s or hop {hop} s is too short")
         require(0 <= min_hz < max_hz, f"min_hz {min_hz} must lie between 0 and {max_hz}")
         require(bands > 0 and span >= hop, "bands must be positive, and span at least one hop")
-        self.settings = (sample_rate, size, self.hop, bands, min_hz, max_hz, floor_db, span)
+        self.settings = (sample_rate, size, self.hop, bands, min_hz, max_hz, floor_db, span, ahead)
         self.bands = bands
         self.frame_rate = sample_rate / self.hop
         self.span = round(span * self.frame_rate)
+        require(ahead is None or 0 <= ahead < span, "ahead must lie between 0 and span")
+        self.ahead = None if ahead is None else round(ahead * self.frame_rate)
         self.floor = 10 ** (floor_db / 10)
         self.fft_size = 1 << (size - 1).bit_length()
         filters = melscale_fbanks(self.fft_size // 2 + 1, min_hz, max_hz, bands, sample_rate)
@@ -78,8 +82,14 @@ class LogMel(nn.Module):
             for part in clips.split(step, 1)
         ]
         power = torch.cat(list(self._band_powers(parts))).unflatten(0, frames.shape[:2])
-        level = sliding_mean(power.mean(2, keepdim=True), lengths, self.span).clamp(min=_SILENCE)
+        level = self.local_mean(power.mean(2, keepdim=True), lengths).clamp(min=_SILENCE)
         return (power / level).add_(self.floor).log_(), lengths
+
+    def local_mean(self, values: Tensor, lengths: Tensor) -> Tensor:
+        """Of `(B, T, D)`, over each frame's span."""
+        if self.ahead is None:
+            return sliding_mean(values, lengths, self.span)
+        return trailing_mean(values, lengths, self.span, self.ahead)
 
     def _band_powers(self, parts: list[Tensor]) -> Iterator[Tensor]:
         """`(B, T, samples)` → `(B·T, bands)` for each part, the first being the largest."""
@@ -117,7 +127,7 @@ class MelFeatures(nn.Module):
             shared[self.mel.settings] = self.mel(waveforms, lengths)
         spectrogram, lengths = shared[self.mel.settings]
         if self.subtract_mean:
-            spectrogram = spectrogram - sliding_mean(spectrogram, lengths, self.mel.span)
+            spectrogram = spectrogram - self.mel.local_mean(spectrogram, lengths)
         return self.describe(spectrogram, lengths)
 
     def describe(self, spectrogram: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,20 +17,25 @@ def starts_of(sizes: Tensor) -> Tensor:
     return sizes.cumsum(0) - sizes
 
 
-def cut_blocks(values: Tensor, lengths: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+def cut_blocks(
+    values: Tensor, lengths: Tensor, blocks: Tensor, lost: int = 0
+) -> tuple[Tensor, Tensor]:
     """Cut sequence b of `(B, T, D)` evenly into `blocks[b]` blocks, leaving out the padding.
 
+    `lost` frames are missing, half at each end, since they would reach past the audio. They are
+    counted, so that each frame goes to the block that its middle lies in.
     Returns frames `(all blocks, longest block, D)`, and a mask of the real ones.
     """
     clip, place = ragged_range(blocks.to(lengths.device))
     length, count = lengths[clip, None], blocks.to(lengths.device)[clip, None]
-    start, end = place[:, None] * length // count, (place[:, None] + 1) * length // count
+    start, end = ((place[:, None] + n) * (length + lost) // count - lost // 2 for n in (0, 1))
     steps = start + torch.arange(int((end - start).max()), device=lengths.device)
-    if steps.numel() == values.shape[:2].numel() and (steps < end).all():
+    real = (steps >= 0) & (steps < end.minimum(length))
+    if steps.numel() == values.shape[:2].numel() and real.all():
         return values.reshape(*steps.shape, -1), values.new_ones(steps.shape, dtype=torch.bool)
-    rows = (steps.minimum(length - 1) + clip[:, None] * values.shape[1]).flatten()
+    rows = (steps.clamp(min=0).minimum(length - 1) + clip[:, None] * values.shape[1]).flatten()
     frames = values.flatten(0, 1).index_select(0, rows.to(values.device))
-    return frames.unflatten(0, steps.shape), (steps < end).to(values.device)
+    return frames.unflatten(0, steps.shape), real.to(values.device)
 
 
 class Runs(NamedTuple):

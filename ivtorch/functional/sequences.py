@@ -49,3 +49,16 @@ def sliding_mean(values: Tensor, lengths: Tensor, width: int) -> Tensor:
         starts = starts.clamp(min=0).minimum(lengths[:, None] - sizes)
         sums = (take(running, starts + sizes) - take(running, starts)).to(values.dtype)
     return sums / sizes[..., None].to(sums)
+
+
+def trailing_mean(values: Tensor, lengths: Tensor, width: int, ahead: int) -> Tensor:
+    """Mean of the `width` frames that end `ahead` frames after each, as far as they exist.
+
+    `(B, T, D)` → `(B, T, D)`. Live input need not wait for more than `ahead` frames.
+    """
+    real = valid_mask(values, lengths)[..., None]
+    counted = torch.cat([values.where(real, 0), real.to(values.dtype)], 2)
+    padded = torch.nn.functional.pad(counted, (0, 0, width - ahead, ahead))
+    running = padded.cumsum(1, dtype=widest_float(values.device))
+    sums = (running[:, width:] - running[:, :-width]).to(values.dtype)
+    return sums[..., :-1] / sums[..., -1:].clamp(min=1)

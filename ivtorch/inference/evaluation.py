@@ -1,91 +1,96 @@
-"""How well a detector does on labelled audio."""
+"""How well a detector does on labelled audio: as a tagger of clips, and as a finder of events."""
 
-from collections.abc import Iterator
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from ivtorch.data.holding import AudioHolder
-from ivtorch.data.manifest import Timing, list_labelled
-from ivtorch.data.segments import read_clips
+from ivtorch.data.manifest import Manifest, Timing, list_labelled
+from ivtorch.data.recordings import Audio, with_background
 from ivtorch.data.tables import distinct_labels
 from ivtorch.detector import Detector
-from ivtorch.inference.scanning import scan_waveforms
-from ivtorch.metrics import Curve
-from ivtorch.metrics.bootstrap import bootstrap
-from ivtorch.report.curves import plot_det, plot_precision_recall
+from ivtorch.inference import clip_evaluation, event_evaluation
+from ivtorch.inference.clip_evaluation import ClipEvaluation, evaluate_clips
+from ivtorch.inference.event_evaluation import EventEvaluation, evaluate_events, known_recordings
+from ivtorch.inference.saving import require_free, save
 from ivtorch.report.output import claim_folder
-from ivtorch.report.results import SUMMARY
-from ivtorch.report.text import Cell, print_table, write_csv
-from ivtorch.runtime.errors import require
-from ivtorch.runtime.progress import note, track
-from ivtorch.workspace import Workspace
-
-OUTPUTS = ["metrics.csv", "mistakes.csv", "det.png", "precision_recall.png"]
-_BY_CLASS = ["precision", "recall", "f1", "average_precision", "eer"]
-_MISTAKES = 100
+from ivtorch.runtime.errors import InputError, require
+from ivtorch.runtime.progress import note
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Scores, decisions and targets `(N, K)` of the clips at `paths`, and what follows."""
-
-    paths: list[str]
-    labels: list[str]
-    scores: Tensor
-    decisions: Tensor
-    targets: Tensor
-    figures: dict[str, Tensor]
-    """A value and the ends of its 95% interval: `(3, K)` by class, or `(3,)`."""
-
-    def mistakes(self) -> Iterator[list[Cell]]:
-        """Path, label, kind and score of each wrong decision, the most confident first."""
-        wrong = (self.decisions != self.targets).nonzero()
-        confidence = self.scores.where(~self.targets, -self.scores)[wrong[:, 0], wrong[:, 1]]
-        for clip, label in wrong[confidence.argsort(descending=True, stable=True)].tolist():
-            kind = "miss" if self.targets[clip, label] else "false alarm"
-            yield [self.paths[clip], self.labels[label], kind, float(self.scores[clip, label])]
+class Evaluation(ClipEvaluation):
+    events: EventEvaluation | None = None
+    """Of the recordings that are timed or hold only background, if there are any."""
 
     def print(self) -> None:
-        def shown(figure: Tensor) -> str:
-            return "" if figure[0].isnan() else "{:.3f} ({:.2f}–{:.2f})".format(*figure)
-
-        rows: list[list[Cell]] = [
-            [label, int(count), *(shown(self.figures[name][:, k]) for name in _BY_CLASS)]
-            for k, (label, count) in enumerate(zip(self.labels, self.targets.sum(0), strict=True))
-        ]
-        title = f"{len(self.paths)} clips, with 95% intervals"
-        print_table(title, ["label", "clips", *_BY_CLASS], rows)
-        summaries = [[name, shown(x)] for name, x in self.figures.items() if x.ndim == 1]
-        print_table("All labels", ["metric", "value"], summaries)
+        # Without any label, the clips' figures say nothing that the false events do not.
+        if self.targets.any() or not self.events:
+            super().print()
+        if self.events:
+            self.events.print()
 
     def write(self, folder: Path) -> None:
-        table, mistakes, det, precision_recall = (folder / name for name in OUTPUTS)
-        rows: list[list[Cell]] = [["label", "metric", "value", "low", "high"]]
-        for name, figure in self.figures.items():
-            labels = self.labels if figure.ndim == 2 else [SUMMARY]
-            values = figure.reshape(3, -1).T.tolist()
-            rows += [[label, name, *row] for label, row in zip(labels, values, strict=True)]
-        write_csv(table, rows)
-        worst = list(self.mistakes())[:_MISTAKES]
-        write_csv(mistakes, [["path", "label", "kind", "score"], *worst])
-        curves = dict(zip(self.labels, map(Curve.of, self.scores.T, self.targets.T), strict=True))
-        plot_det(curves, det, "Detection error trade-off")
-        plot_precision_recall(curves, precision_recall, "Precision and recall")
+        super().write(folder)
+        if self.events:
+            self.events.write(folder)
 
 
 def evaluate(
     detector: Detector,
-    data: str | Path,
+    data: str | Path | None = None,
     out: str | Path | None = None,
     skip_bad: bool = False,
     root: Path | None = None,
     timing: Timing = "auto",
+    *,
+    background: Audio = (),
+    save_model: str | Path | None = None,
+    precision: float | None = None,
+    false_rate: float | None = None,
 ) -> Evaluation:
-    """Score labelled audio as `tag` would, and write tables and plots to `out` if it is given."""
-    manifest = list_labelled(Path(data), root, timing)
+    """Score clips as `tag` would, and timed recordings and background as `detect` would.
+
+    Args:
+        detector: It is not changed.
+        data: A folder of class folders, or a manifest.
+        out: A folder for tables and plots.
+        skip_bad: Leave out files that cannot be read, instead of stopping.
+        root: Where a manifest's paths start, if not beside it.
+        timing: Whether a manifest's times mark events or cut excerpts.
+        background: Audio that holds none of the labels.
+        save_model: A new folder for a copy of the model whose event thresholds meet one of:
+        precision: The share of each class's events that should be real, on this audio.
+        false_rate: The false events an hour to allow, on this audio.
+    """
+    manifest = list_labelled(Path(data), root, timing) if data else Manifest([])
+    manifest = with_background(manifest, background, root)
+    require(manifest.entries, "name labelled data, or audio as --background")
+    _check_labels(detector, manifest, data)
+    recordings = known_recordings(manifest)
+    aims = (precision is not None) + (false_rate is not None)
+    require(aims == bool(save_model), "--save-model goes with one of --precision and --false-rate")
+    if save_model:
+        require(precision is None or 0 < precision <= 1, "a precision lies above 0, and up to 1")
+        require(false_rate is None or 0 <= false_rate < 1e9, "a false rate must not be negative")
+        require(recordings, "thresholds for events need timed labels, or background audio")
+        require(detector.tracker, "thresholds for events need a model with a tracker")
+        require(not out or Path(out).resolve() != Path(save_model).resolve(), "name two folders")
+        require_free(Path(save_model))
+    outputs = clip_evaluation.OUTPUTS + event_evaluation.OUTPUTS * bool(recordings)
+    folder = None if out is None else claim_folder(Path(out), outputs)
+
+    clips = evaluate_clips(detector, manifest, skip_bad)
+    evaluation = Evaluation(**vars(clips), events=evaluate_events(detector, recordings, skip_bad))
+    if folder:
+        evaluation.write(folder)
+    if save_model:
+        if evaluation.events is None:
+            raise InputError("none of the timed or background recordings can be read")
+        _save_with_thresholds(detector, evaluation.events, precision, false_rate, save_model)
+    return evaluation
+
+
+def _check_labels(detector: Detector, manifest: Manifest, data: object) -> None:
     listed = {label for entry in manifest.entries for label in entry.labels}
     distinct_labels([*listed, *detector.labels])
     unknown = sorted(listed - set(detector.labels))
@@ -95,16 +100,23 @@ def evaluate(
     )
     if unknown:
         note(f"Counted as background, since the model lacks them: {', '.join(map(repr, unknown))}")
-    folder = None if out is None else claim_folder(Path(out), OUTPUTS)
 
-    holder = AudioHolder(detector.config.sample_rate, Workspace())
-    clips, entries = read_clips(manifest, holder, skip_bad)
-    scans = scan_waveforms(detector, track(clips.waveforms, "Scoring"))
-    scores, decisions = map(torch.stack, zip(*((s.scores, s.present) for s in scans), strict=True))
-    targets = torch.tensor([[label in e.labels for label in detector.labels] for e in entries])
-    figures = bootstrap(scores, decisions, targets, [entry.group for entry in entries])
-    paths = [entry.title for entry in entries]
-    evaluation = Evaluation(paths, detector.labels, scores, decisions, targets, figures)
-    if folder:
-        evaluation.write(folder)
-    return evaluation
+
+def _save_with_thresholds(
+    detector: Detector,
+    events: EventEvaluation,
+    precision: float | None,
+    false_rate: float | None,
+    folder: str | Path,
+) -> None:
+    thresholds, changed = events.thresholds_for(precision, false_rate), copy.deepcopy(detector)
+    changed.event_thresholds.copy_(thresholds)
+    # The validation's event figures were those of the old thresholds.
+    changed.validation = {
+        k: x for k, x in detector.validation.items() if not k.startswith("event_")
+    }
+    save(changed, folder)
+    figures = {name: float(x[1]) for name, x in events.timeline.figures(thresholds).items()}
+    found = "precision {precision:.3f}, recall {recall:.3f} and " * events.has_events
+    found += "{false_events_an_hour:.1f} false events an hour"
+    note(f"Saved {folder}. On the audio that chose its thresholds it has {found.format(**figures)}")

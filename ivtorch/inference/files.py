@@ -1,19 +1,22 @@
 """A trained detector, applied to files: tags, events and i-vectors."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from ivtorch.data.clips import Event
 from ivtorch.data.manifest import Entry
 from ivtorch.data.recordings import Audio, list_audio, stream_each
 from ivtorch.detector import Detector
-from ivtorch.inference.scanning import Scan, scan_each
+from ivtorch.inference.scanning import scan_each, tag_each
+from ivtorch.inference.scans import Scan
 from ivtorch.models.extractor import Extractor
 from ivtorch.models.streaming import extract_streamed
-from ivtorch.runtime.errors import InputError
+from ivtorch.runtime.errors import InputError, require
 
 Model = TypeVar("Model", Detector, Extractor)
 Result = TypeVar("Result")
@@ -38,25 +41,49 @@ class Detections(NamedTuple):
 def tag(
     detector: Detector, audio: Audio, on_error: OnError = None, root: Path | None = None
 ) -> Iterator[Tags]:
-    """The labels of each file, and every label's score. A manifest's paths start at `root`."""
+    """The labels of each file, and every label's score. A manifest's paths start at `root`.
+
+    A file that is much longer than the training clips has the labels that `detect` finds in it.
+    """
+    labels = detector.labels
     return (
         Tags(
             entry.title,
-            [label for label, on in zip(scan.labels, scan.present.tolist(), strict=True) if on],
-            dict(zip(scan.labels, scan.scores.tolist(), strict=True)),
+            [label for label, on in zip(labels, present.tolist(), strict=True) if on],
+            dict(zip(labels, scores.tolist(), strict=True)),
         )
-        for entry, scan in _each(scan_each, detector, list_audio(audio, root), on_error)
+        for entry, (scores, present) in _each(tag_each, detector, list_audio(audio, root), on_error)
     )
 
 
 def detect(
-    detector: Detector, audio: Audio, on_error: OnError = None, root: Path | None = None
+    detector: Detector,
+    audio: Audio,
+    on_error: OnError = None,
+    root: Path | None = None,
+    threshold: float | Mapping[str, float] | None = None,
 ) -> Iterator[Detections]:
-    """The events in each file."""
+    """The events in each file, each scored by how far it exceeds its class's threshold.
+
+    `threshold` replaces the model's own, for all labels or for those named. A higher one only
+    removes events.
+    """
+    scan = partial(scan_each, thresholds=_thresholds(detector, threshold))
     return (
-        Detections(entry.name, scan.events(entry.start or 0), scan, entry)
-        for entry, scan in _each(scan_each, detector, list_audio(audio, root), on_error)
+        Detections(entry.name, found.events(entry.start or 0), found, entry)
+        for entry, found in _each(scan, detector, list_audio(audio, root), on_error)
     )
+
+
+def _thresholds(detector: Detector, given: float | Mapping[str, float] | None) -> Tensor:
+    thresholds = dict(zip(detector.labels, detector.event_thresholds.tolist(), strict=True))
+    if given is not None:
+        thresholds |= given if isinstance(given, Mapping) else dict.fromkeys(thresholds, given)
+    for label in list(thresholds)[len(detector.labels) :]:
+        raise InputError(f"the model has no label {label!r}, only {detector.labels}")
+    values = torch.tensor(list(thresholds.values()), dtype=torch.float32)
+    require(values.isfinite().all(), "a threshold must be a finite number")
+    return values
 
 
 def embed(

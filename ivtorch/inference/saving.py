@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from ivtorch import backends, features
-from ivtorch.config import ModelConfig, StreamConfig
+from ivtorch.config import ModelConfig, StreamConfig, TrackerConfig
 from ivtorch.detector import Detector
 from ivtorch.models.extractor import Extractor
 from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.plugins import class_path
 from ivtorch.workspace import write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 _DAMAGE = (
@@ -62,12 +62,12 @@ def save(detector: Detector, folder: str | Path) -> None:
     require_free(Path(folder))
     folder = Path(folder).resolve()
     state = {name: x.cpu().contiguous().clone() for name, x in detector.state_dict().items()}
-    thresholds = state.pop("thresholds").tolist()
+    thresholds = {key: state.pop(name).tolist() for key, name in _editable(detector).items()}
     weights = safetensors.torch.save(state)
     description = {
         "format_version": FORMAT_VERSION,
         "labels": detector.labels,
-        "thresholds": thresholds,
+        **thresholds,
         "validation": detector.validation,
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
         "model": asdict(detector.config),
@@ -86,7 +86,10 @@ def save(detector: Detector, folder: str | Path) -> None:
 
 
 def load(
-    folder: str | Path, backend: str | type | None = None, features: Iterable[str | type] = ()
+    folder: str | Path,
+    backend: str | type | None = None,
+    features: Iterable[str | type] = (),
+    frame_head: str | type | None = None,
 ) -> Detector:
     """A saved detector, on the CPU and in evaluation mode.
 
@@ -94,14 +97,23 @@ def load(
         folder: As `save` wrote it.
         backend: The class, or its path, if the model has a back-end of your own.
         features: Likewise for feature modules, which are matched by class name.
+        frame_head: Likewise for a frame head.
     """
+    features = list(features)
     with _opened(Path(folder), features) as (saved, config, state):
-        path = _trusted(config.backend, class_path(backend) if backend else None, "backend")
+        config = replace(config, backend=_trusted(config.backend, backend, "backend"))
+        # Format 1 has no tracker.
+        if tracker := saved["model"].get("tracker"):
+            head = _trusted(tracker["head"], frame_head, "frame_head")
+            streams = _streams(tracker["streams"], features)
+            config.tracker = TrackerConfig(**tracker | {"streams": streams, "head": head})
+        require(config.tracker or not frame_head, "has no tracker, and so no frame head")
         require(all(isinstance(x, str) for x in saved["labels"]), "its labels must be text")
-        detector = Detector(replace(config, backend=path), saved["labels"])
-        thresholds = torch.tensor(saved["thresholds"], dtype=torch.float32)
-        require(thresholds.isfinite().all(), "its thresholds must be numbers")
-        detector.load_state_dict(state | {"thresholds": thresholds})
+        detector = Detector(config, saved["labels"])
+        for key, name in _editable(detector).items():
+            state[name] = torch.tensor(saved[key], dtype=torch.float32)
+            require(state[name].isfinite().all(), f"its {key} must be numbers")
+        detector.load_state_dict(state)
         detector.validation = saved["validation"]
     return detector.eval()
 
@@ -121,7 +133,6 @@ def _opened(
     """The folder's contents. Whatever goes wrong in building a model from them is reported."""
     for name in CONFIG, WEIGHTS:
         require((folder / name).is_file(), f"{folder}: is not a model folder; it has no {name}")
-    offered = {_name(path): path for path in map(class_path, features)}
     try:
         saved = json.loads((folder / CONFIG).read_bytes())
         require(
@@ -134,10 +145,8 @@ def _opened(
             hashlib.sha256(weights).hexdigest() == saved["weights_sha256"],
             f"{WEIGHTS} is damaged, or belongs to another model: its checksum differs",
         )
-        streams = [StreamConfig(**stream) for stream in saved["model"]["streams"]]
-        for s in streams:
-            s.features = _trusted(s.features, offered.get(_name(s.features)), "features")
-        config = ModelConfig(**saved["model"] | {"streams": streams})
+        streams = _streams(saved["model"]["streams"], features)
+        config = ModelConfig(**saved["model"] | {"streams": streams, "tracker": None})
         with torch.random.fork_rng([]):
             yield saved, config, safetensors.torch.load(weights)
     except InputError as error:
@@ -149,12 +158,27 @@ def _opened(
         ) from None
 
 
-def _trusted(path: str, supplied: str | None, option: str) -> str:
+def _editable(detector: Detector) -> dict[str, str]:
+    """The buffers that stand in `config.json`, where a user may change them, by their keys."""
+    of_events = {"event_thresholds": "tracker.thresholds", "event_pauses": "tracker.pauses"}
+    return {"thresholds": "thresholds"} | (of_events if detector.tracker else {})
+
+
+def _streams(saved: list[dict[str, Any]], features: Iterable[str | type]) -> list[StreamConfig]:
+    offered = {_name(path): path for path in map(class_path, features)}
+    streams = [StreamConfig(**stream) for stream in saved]
+    for stream in streams:
+        stream.features = _trusted(stream.features, offered.get(_name(stream.features)), "features")
+    return streams
+
+
+def _trusted(path: str, named: str | type | None, option: str) -> str:
     """The class to build for a saved path: a built-in one, or the caller's."""
+    supplied = class_path(named) if named else None
     require(
         path in _BUILT_IN or supplied,
-        f"needs the class {path!r}. If you trust it, name it: --{option} MODULE.CLASS, "
-        f"or load(..., {option}=...)",
+        f"needs the class {path!r}. If you trust it, name it: "
+        f"--{option.replace('_', '-')} MODULE.CLASS, or load(..., {option}=...)",
     )
     require(
         not supplied or _name(supplied) == _name(path),

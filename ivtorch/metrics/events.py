@@ -1,17 +1,17 @@
 """F1 of timed events, as Mesaros, Heittola and Virtanen's sed_eval defines it."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from ivtorch.metrics.f1 import f1_figures
+from ivtorch.metrics.matching import collar_matches, segments, time_counts
 from ivtorch.runtime import ranks
 
-Interval = tuple[float, float]
 Timed = Sequence[tuple[float, float, str, float]]
 """One recording's events: onset, offset, label and score."""
 
@@ -29,14 +29,14 @@ class _TimedF1(Metric):
         self.add_state("counts", torch.zeros(3, len(labels), dtype=torch.long), "sum")
 
     @abstractmethod
-    def count(self, found: list[Interval], true: list[Interval]) -> tuple[int, int, int]:
+    def count(self, found: np.ndarray, true: np.ndarray) -> tuple[float, float, float]:
         """How many of one class's items are matched, found and true."""
 
     def update(self, found: Timed, true: Timed) -> None:
         """The events of one recording."""
         for column, label in enumerate(self.labels):
-            intervals = ([e[:2] for e in events if e[2] == label] for events in (found, true))
-            hits, found_count, true_count = self.count(*intervals)
+            intervals = [[e[:2] for e in events if e[2] == label] for events in (found, true)]
+            hits, found_count, true_count = self.count(*(np.reshape(x, (-1, 2)) for x in intervals))
             outcomes = [hits, found_count - hits, true_count - hits]
             self.counts[:, column] += self.counts.new_tensor(outcomes)
 
@@ -51,18 +51,8 @@ class SegmentF1(_TimedF1):
         super().__init__(labels)
         self.seconds = seconds
 
-    def count(self, found: list[Interval], true: list[Interval]) -> tuple[int, int, int]:
-        found_in, true_in = (
-            {
-                segment
-                for onset, offset in intervals
-                for segment in range(
-                    math.floor(onset / self.seconds), math.ceil(offset / self.seconds)
-                )
-            }
-            for intervals in (found, true)
-        )
-        return len(found_in & true_in), len(found_in), len(true_in)
+    def count(self, found: np.ndarray, true: np.ndarray) -> tuple[float, float, float]:
+        return time_counts(segments(found, self.seconds), segments(true, self.seconds))
 
 
 class EventF1(_TimedF1):
@@ -75,11 +65,6 @@ class EventF1(_TimedF1):
         super().__init__(labels)
         self.collar, self.length_share = collar, length_share
 
-    def count(self, found: list[Interval], true: list[Interval]) -> tuple[int, int, int]:
-        from scipy.optimize import linear_sum_assignment
-
-        ours, theirs = (torch.tensor(x, dtype=torch.float64).view(-1, 2) for x in (found, true))
-        errors = (ours[:, None] - theirs).abs()
-        offset_collars = (self.length_share * theirs.diff()[:, 0]).clamp(min=self.collar)
-        fits = ((errors[..., 0] <= self.collar) & (errors[..., 1] <= offset_collars)).numpy()
-        return int(fits[linear_sum_assignment(fits, maximize=True)].sum()), len(found), len(true)
+    def count(self, found: np.ndarray, true: np.ndarray) -> tuple[float, float, float]:
+        matches = collar_matches(found, true, self.collar, self.length_share)
+        return len(matches.found), len(found), len(true)

@@ -4,7 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from ivtorch.config import StreamConfig
-from ivtorch.functional.blocks import Runs
+from ivtorch.functional.blocks import Runs, cut_blocks
+from ivtorch.functional.gaussians import LN2, expand
+from ivtorch.functional.product import product
+from ivtorch.functional.projection import projected_moments
 from ivtorch.models.gmm import GMM, Statistics
 from ivtorch.models.variability import TotalVariability
 from ivtorch.runtime.errors import require
@@ -60,6 +63,39 @@ class Stream(nn.Module):
         weights = (counts + 1) ** -self.config.damping
         squares = None if squares is None else squares * weights[:, None]
         return Statistics(counts * weights, sums * weights[:, None], squares)
+
+    def block_vectors(self, features: Tensor, lengths: Tensor, blocks: Tensor, lost: int) -> Tensor:
+        """Each block's i-vector at length one, then its occupancy: `(all blocks, R + C)`.
+
+        `w = Tᵀ F / (1 + Σ_c N_c diag(T_cᵀ T_c))` keeps only the diagonal of the precision, so a
+        block needs no factorisation.
+        """
+        mixture = self.ubm.mixture
+        standardised = mixture.standardise(features.to(mixture.centre))
+        frames, real = cut_blocks(standardised, lengths, blocks, lost)
+        expanded, folded = expand(frames), self._folded()
+        posteriors = product(expanded, mixture.coefficients().T * LN2).softmax(-1)
+        counts = (posteriors * real[..., None]).sum(1)
+        weights = (counts + 1) ** -self.config.damping
+        observed = expanded[..., : len(folded)] * real[..., None]
+        sums = projected_moments(observed, posteriors * weights[:, None], folded)
+        ivectors = sums / (1 + product(counts * weights, self.variability.matrix.square().sum(0)))
+        return torch.cat([nn.functional.normalize(ivectors, eps=1e-6), occupancy(counts)], 1)
+
+    def _folded(self) -> Tensor:
+        """T with centring, whitening and `observe` folded in, to be applied to `Σ γ [1, x, x²]`.
+
+        `(1 + order·D, C, R)`.
+        """
+        means = self.ubm.mixture.locations.T[..., None]
+        precision = torch.exp(-self.ubm.mixture.log_variances.T[..., None] / 2)
+        first, second = self.variability.matrix.tensor_split([self.dim])
+        first = first * precision
+        if self.config.order == 1:
+            return torch.cat([-(means * first).sum(0, keepdim=True), first])
+        squares = second * precision.square() / 2
+        constant = (means * (means * squares - first) - second / 2).sum(0, keepdim=True)
+        return torch.cat([constant, first - 2 * means * squares, squares])
 
 
 def occupancy(counts: Tensor) -> Tensor:

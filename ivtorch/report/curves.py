@@ -1,6 +1,6 @@
-"""DET and precision-recall plots."""
+"""DET and precision-recall plots, and figures against the threshold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -40,6 +40,26 @@ def plot_precision_recall(curves: Mapping[str, Curve], path: Path, title: str) -
     points = {name: (curve.recall, curve.precision, curve) for name, curve in curves.items()}
     for axes in _draw(points, path, title, "lower left"):
         axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
+
+
+@first_only
+def plot_against_threshold(
+    levels: Sequence[float], curves: Mapping[str, Sequence[float]], own: Sequence[float], path: Path
+) -> None:
+    """Curves are sorted into panels by their names. The model's own thresholds are shaded."""
+    kinds = {"F1": "F1", "share": ("precision", "recall"), "events": "hour", "seconds": "(s)"}
+    with canvas(path, "Events of all labels against one threshold", 11, 7) as figure:
+        for axes, (unit, ending) in zip(panels(figure, 4, 2), kinds.items(), strict=True):
+            for name in (name for name in curves if name.endswith(ending)):  # type: ignore[arg-type]
+                axes.plot(levels, curves[name], label=name)
+            axes.axvspan(min(own) - 0.02, max(own) + 0.02, color="0.85", label="the model's")
+            if unit == "events":
+                axes.set_yscale("symlog", linthresh=10)
+            axes.set(
+                xlabel="threshold", ylabel=unit, ylim=(0, 1.02 if unit in ("F1", "share") else None)
+            )
+            axes.legend()
+            axes.grid()
 
 
 def _draw(

@@ -67,5 +67,20 @@ class Results(list[Result]):
         ]
         print_table(title, [metric, *systems], rows)
 
+    def print_summaries(self, metrics: Sequence[str], title: str) -> None:
+        """Metrics against each system in each condition."""
+        columns = list(dict.fromkeys((row.system, row.condition) for row in self))
+        rows: list[list[Cell]] = [
+            [
+                metric,
+                *(
+                    self.mean(system=s, condition=c, metric=metric, label=SUMMARY)
+                    for s, c in columns
+                ),
+            ]
+            for metric in metrics
+        ]
+        print_table(title, ["metric", *(f"{system}, {name}" for system, name in columns)], rows)
+
     def write(self, path: Path) -> None:
         write_csv(path, [Result._fields, *self])

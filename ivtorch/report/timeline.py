@@ -1,7 +1,7 @@
 """One recording's spectrogram over its score tracks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch.inference.scanning import Scan
+from ivtorch.data.clips import Event
+from ivtorch.inference.scans import Scan
 from ivtorch.report.canvas import canvas
 from ivtorch.report.text import printable
 
@@ -18,9 +19,15 @@ _RANGE_DB = 70
 
 
 def plot_timeline(
-    scan: Scan, pieces: Iterable[Tensor], sample_rate: int, path: Path, title: str, start: float = 0
+    scan: Scan,
+    pieces: Iterable[Tensor],
+    sample_rate: int,
+    path: Path,
+    title: str,
+    start: float = 0,
+    true: Sequence[Event] = (),
 ) -> None:
-    """The best-scoring labels get a track each, with their events shaded."""
+    """The best-scoring labels get a track each, with found events shaded and true ones barred."""
     shown = scan.scores.argsort(descending=True)[:_TRACKS].sort().values.tolist()
     decibels, seconds = _spectrogram(pieces, round(scan.duration * sample_rate), sample_rate)
     events, times = scan.events(start), scan.times + start
@@ -36,9 +43,10 @@ def plot_timeline(
             label = scan.labels[column]
             axes.plot(times, scan.tracks[:, column], marker="." if len(times) < 30 else "", lw=1)
             axes.axhline(0, color="0.5", lw=0.5)
-            spans = [(e.onset, e.offset - e.onset) for e in events if e.label == label]
             across = axes.get_xaxis_transform()
-            axes.broken_barh(spans, (0, 1), transform=across, color="tab:orange", alpha=0.35)
+            for some, band, colour in (events, (0, 1), "#ff7f0e59"), (true, (0, 0.1), "black"):
+                spans = [(e.onset, e.offset - e.onset) for e in some if e.label == label]
+                axes.broken_barh(spans, band, transform=across, color=colour)
             axes.set_ylabel(printable(label), rotation=0, ha="right", va="center")
         rows[-1].set_xlabel("seconds")
 

@@ -130,6 +130,8 @@ def sum_with_gradient(values: Tensor) -> Tensor:
 
 def gather_with_gradient(rows: Tensor, total: int) -> Tensor:
     """All `total` rows from each rank's share of them, with the gradient of `sum_with_gradient`."""
+    if not together():
+        return rows
     everyone = rows.new_zeros(total, *rows.shape[1:])
     everyone[rank() :: count()] = rows
     return sum_with_gradient(everyone)

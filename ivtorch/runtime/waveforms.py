@@ -5,9 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,22 @@ def loaded(waveform: Waveform) -> Tensor:
 
 def load_ahead(batches: Iterable[Sequence[Waveform]]) -> Iterator[list[Tensor]]:
     """Each batch, while worker threads load the next few."""
+    return make_ahead(
+        [x.load if isinstance(x, Deferred) else x for x in batch] for batch in batches
+    )
+
+
+def make_ahead(batches: Iterable[Sequence[Item | Callable[[], Item]]]) -> Iterator[list[Item]]:
+    """Each batch with its functions called, while worker threads call those of the next few."""
     workers = min(8, torch.get_num_threads())
-    pending: deque[list[Callable[[], Tensor]]] = deque()
+    pending: deque[list[Callable[[], Item]]] = deque()
     with ThreadPoolExecutor(workers) as pool:
 
-        def start(waveform: Waveform) -> Callable[[], Tensor]:
-            if isinstance(waveform, Deferred):
-                return pool.submit(waveform.load).result
-            return lambda: waveform
+        def start(item: Item | Callable[[], Item]) -> Callable[[], Item]:
+            return pool.submit(item).result if callable(item) else lambda: item
 
         for batch in batches:
-            pending.append([start(waveform) for waveform in batch])
+            pending.append([start(item) for item in batch])
             if len(pending) > workers:
                 yield [finish() for finish in pending.popleft()]
         while pending:

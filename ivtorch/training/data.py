@@ -1,7 +1,7 @@
 """The DataModule: clips split by source, and augmented batches that a seed determines."""
 
-from collections.abc import Iterator, Sequence
-from itertools import tee
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise, tee
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +12,48 @@ from torch import Tensor
 from ivtorch.config import TrainingConfig
 from ivtorch.data.augmentation import augment, background_clips
 from ivtorch.data.clips import Clips
+from ivtorch.data.scenes import Scene
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
-from ivtorch.runtime.waveforms import Waveform, load_ahead
+from ivtorch.runtime.waveforms import Waveform, load_ahead, make_ahead
 
 
 class Batch(NamedTuple):
     waveforms: Sequence[Waveform]
-    """This rank's share."""
+    """This rank's share of the clips."""
     targets: Tensor
     """`(B, K)`, of all ranks' clips."""
+
+
+class Step(NamedTuple):
+    """What one training step has. A step may lack either part."""
+
+    clips: Batch | None
+    scenes: Sequence[Scene] | None
+    """This rank's share."""
+
+
+class Schedule(NamedTuple):
+    """How many steps of an epoch have clips, and how many have scenes. Both are spread evenly."""
+
+    clips: int
+    scenes: int = 0
+
+    @property
+    def length(self) -> int:
+        return max(self.clips, self.scenes)
+
+    def done(self, step: int) -> tuple[int, int]:
+        """How many steps before this one had clips, and how many had scenes."""
+        return step * self.clips // self.length, step * self.scenes // self.length
+
+    def epoch(self, number: int) -> list[list[int | None]]:
+        """For each step, the number of its batch of clips and of scenes; None where it has none."""
+        counts = map(self.done, range(number * self.length, (number + 1) * self.length + 1))
+        return [
+            [before if after > before else None for before, after in zip(*pair, strict=True)]
+            for pair in pairwise(counts)
+        ]
 
 
 class ClipDataModule(LightningDataModule):
@@ -47,13 +79,15 @@ class ClipDataModule(LightningDataModule):
         held_out = clips.held_out(self.config.folds, seed)
         self.training = clips.subset(np.flatnonzero(~held_out))
         self.validation = clips.subset(np.flatnonzero(held_out))
-        self.span = float(np.clip(np.median(clips.seconds), 5, 30))
-        self.longest = float(min(np.quantile(clips.seconds, 0.98), 60))
+        self.seconds = clips.seconds
+        self.span = float(np.clip(np.median(self.seconds), 5, 30))
         tuning = self.config.tuning
         self.batch_size = min(tuning.batch_size, len(self.training))
-        self.steps_per_epoch = max(
-            1, min(len(self.training), tuning.epoch_clips) // self.batch_size
-        )
+        self.clip_steps = max(1, min(len(self.training), tuning.epoch_clips) // self.batch_size)
+        self.schedule = Schedule(self.clip_steps)
+        # The module says what it needs, once it knows.
+        self.wants_clips = True
+        self.step_scenes: Callable[[int], Sequence[Callable[[], Scene]]] = lambda step: ()
 
     def for_backends(self, seconds: float) -> tuple[list[Clips], Clips]:
         """Training clips with their background, and validation clips: `seconds` of each kind."""
@@ -80,15 +114,21 @@ class ClipDataModule(LightningDataModule):
         seconds = sum(map(len, waveforms)) / self.training.sample_rate
         return seconds <= self.config.tuning.pass_seconds
 
-    def epoch(self, number: int) -> Iterator[Batch]:
-        """Its batches, loaded ahead; one that is too long for that is loaded as it is used."""
-        steps = range(number * self.steps_per_epoch, (number + 1) * self.steps_per_epoch)
-        batches, coming = tee(map(self.batch, steps))
-        audio = load_ahead(
-            b.waveforms if self.fits_in_one_pass(b.waveforms) else [] for b in coming
+    def epoch(self, number: int) -> Iterator[Step]:
+        """Its steps, loaded ahead; a batch that is too long for that is loaded as it is used."""
+        plan = self.schedule.epoch(number)
+        batches, coming = tee(
+            None if step is None or not self.wants_clips else self.batch(step) for step, _ in plan
         )
-        for batch, waveforms in zip(batches, audio, strict=True):
-            yield Batch(waveforms or batch.waveforms, batch.targets)
+        audio = load_ahead(
+            b.waveforms if b and self.fits_in_one_pass(b.waveforms) else [] for b in coming
+        )
+        made: Iterator[list[Scene]] = make_ahead(
+            [] if step is None else self.step_scenes(step) for _, step in plan
+        )
+        for (_, step), batch, waveforms, scenes in zip(plan, batches, audio, made, strict=True):
+            clips = batch and Batch(waveforms or batch.waveforms, batch.targets)
+            yield Step(clips, None if step is None else scenes)
 
     def train_dataloader(self) -> "_CurrentEpoch":
         return _CurrentEpoch(self)
@@ -97,9 +137,9 @@ class ClipDataModule(LightningDataModule):
         """One batch on every rank, however empty, so that all take the same steps."""
         return _OneBatch(Batch(ranks.share(self.validation.waveforms), self.validation.targets))
 
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, _: int) -> Batch:
-        """Waveforms are moved once they are padded."""
-        return batch._replace(targets=batch.targets.to(device))
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
+        """Audio is moved once it is padded, and targets with the scores."""
+        return batch
 
 
 class _CurrentEpoch:
@@ -107,9 +147,9 @@ class _CurrentEpoch:
         self.data = data
 
     def __len__(self) -> int:
-        return self.data.steps_per_epoch
+        return self.data.schedule.length
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Step]:
         # A generator, since Lightning may ask for the iterator before it has restored the epoch.
         yield from self.data.epoch(self.data.trainer.current_epoch if self.data.trainer else 0)
 

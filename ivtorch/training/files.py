@@ -7,7 +7,7 @@ from ivtorch.config import DetectorConfig, Resources
 from ivtorch.data.clips import Clips
 from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import Manifest, Timing, list_labelled
-from ivtorch.data.recordings import Audio, list_audio
+from ivtorch.data.recordings import Audio, list_audio, with_background
 from ivtorch.data.segments import read_clips, read_unlabelled
 from ivtorch.detector import Detector
 from ivtorch.inference.saving import require_free, save
@@ -28,6 +28,8 @@ def train(
     seed: int = 0,
     *,
     backend: str | type | None = None,
+    frame_head: str | type | None = None,
+    background: Audio = (),
     unlabelled: Audio = (),
     extractor: Extractor | None = None,
     skip_bad: bool = False,
@@ -43,6 +45,8 @@ def train(
         config: Or a YAML file of it. By default, `multistream`.
         seed: Of everything random.
         backend: A class, or its path, in place of the config's back-end.
+        frame_head: Likewise for the frame head.
+        background: Recordings of the site, or any other sounds that hold none of the labels.
         unlabelled: More audio for the UBMs and the matrices.
         extractor: A trained one to start from, in place of the config's streams and of EM.
         skip_bad: Leave out files that cannot be read, instead of stopping.
@@ -53,7 +57,7 @@ def train(
     """
     if isinstance(config, str | Path):
         config = parse_config(DetectorConfig, [f"--config={config}"])[0]
-    config = (config or DetectorConfig()).with_backend(backend)
+    config = (config or DetectorConfig()).with_backend(backend).with_frame_head(frame_head)
     extra = list_audio(unlabelled)
     if extractor is not None:
         require(not extra, "unlabelled audio is for EM, which a reused extractor skips")
@@ -62,7 +66,7 @@ def train(
     require(0 <= seed < 2**32, "the seed must be 0 to 4,294,967,295")
     if out is not None:
         require_free(Path(out))
-    manifest = list_labelled(Path(data), root, timing)
+    manifest = with_background(list_labelled(Path(data), root, timing), background, root)
     check_config(config)
 
     resources = resources or Resources()
@@ -86,7 +90,7 @@ def train(
 
 def _describe(manifest: Manifest, clips: Clips, task: str) -> None:
     if manifest.events:
-        note("The times mark events: recordings are cut into blind segments, the rest background")
+        note("The times mark events: the rest of each recording is background")
     elif any(entry.timed for entry in manifest.entries):
         note("The times cut excerpts: audio outside them is not used")
     sources = len(set(clips.groups or ()))

@@ -22,15 +22,16 @@ LEAST_VALIDATION = 20
 """Fewer validation clips can neither show that tuning helps nor place a threshold."""
 
 
-def finish(detector: Detector, data: ClipDataModule, l2: dict[View, float]) -> State:
+def finish(
+    detector: Detector, data: ClipDataModule, l2: dict[View, float]
+) -> tuple[State, list[Tensor]]:
     """Fit heads without the validation clips, calibrate and judge them, and fit them on all clips.
 
     A head that is not yet in `l2` has its penalty chosen and entered there. Ranks take a fit
-    each. Returns the state of the first heads.
+    each. Returns the state of the first heads, and their scores of the validation clips.
     """
     config, views = data.config, [head.view for head in detector.each_head()]
-    hop = detector.config.window_hop if detector.config.window else math.inf
-    training_clips, validation_clips = data.for_backends(config.backend_windows * hop)
+    training_clips, validation_clips = _clips(detector, data)
     examples = Examples.join(*(_examples(detector, clips) for clips in training_clips))
 
     def fit(
@@ -55,23 +56,43 @@ def finish(detector: Detector, data: ClipDataModule, l2: dict[View, float]) -> S
             _, l2[view], state = max(own, key=lambda result: result[:2])
             detector.heads[view].load_state_dict(state)
 
-    def judged(validation: Examples) -> tuple[Tensor, Tensor, dict[str, float]]:
-        if len(validation_clips) >= LEAST_VALIDATION:
-            calibrate(detector, validation)
-        with torch.no_grad():
-            figures = _figures(detector, detector.score(validation.embeddings), validation.targets)
-        return detector.fusion.cpu(), detector.thresholds.cpu(), figures
-
+    scores = []
     if len(validation_clips):
         validation = _examples(detector, validation_clips)
         fit_heads(validation, config.l2)
-        fusion, thresholds, detector.validation = ranks.from_first(lambda: judged(validation))
-        detector.fusion.copy_(fusion)
-        detector.thresholds.copy_(thresholds)
+        with torch.no_grad():
+            scores = detector.head_scores(validation.embeddings)
+        _judge(detector, scores, validation.targets)
         examples = Examples.join(examples, validation)
     unaware_heads = copy.deepcopy(detector.heads.state_dict())
     fit_heads(None, config.l2[:1])
-    return unaware_heads
+    return unaware_heads, scores
+
+
+def fuse_tracker(detector: Detector, data: ClipDataModule, head_scores: list[Tensor]) -> None:
+    """Calibrate and judge again, with the finished tracker beside the scores that `finish` gave."""
+    clips = _clips(detector, data)[1]
+    if (tracker := detector.tracker) and len(clips):
+        peaks = ranks.shared_rows(lambda x: tracker.peaks(tracker.track_each(x)), clips.waveforms)
+        scores = [x.to(detector.fusion) for x in (*head_scores, peaks)]
+        _judge(detector, scores, clips.targets.to(detector.fusion))
+
+
+def _clips(detector: Detector, data: ClipDataModule) -> tuple[list[Clips], Clips]:
+    hop = detector.config.window_hop if detector.config.window else math.inf
+    return data.for_backends(data.config.backend_windows * hop)
+
+
+def _judge(detector: Detector, scores: list[Tensor], targets: Tensor) -> None:
+    def judged() -> tuple[Tensor, Tensor, dict[str, float]]:
+        if len(targets) >= LEAST_VALIDATION:
+            calibrate(detector, scores, targets)
+        figures = _figures(detector, detector.fuse(scores) - detector.thresholds, targets)
+        return detector.fusion.cpu(), detector.thresholds.cpu(), figures
+
+    fusion, thresholds, detector.validation = ranks.from_first(judged)
+    detector.fusion.copy_(fusion)
+    detector.thresholds.copy_(thresholds)
 
 
 def _examples(detector: Detector, clips: Clips) -> Examples:

@@ -53,11 +53,8 @@ def fit_detector(
         detector = Detector(replace(model, sample_rate=clips.sample_rate), clips.labels)
         if extractor is not None:
             detector.extractor.load_state_dict(extractor.state_dict())
-            training = replace(
-                training, em=replace(training.em, ubm_iterations=1, matrix_iterations=1)
-            )
-        module = DetectorModule(detector, training, seed, workspace)
-    data = (clips.waveforms, clips.targets, clips.labels, clips.groups, unlabelled)
+        module = DetectorModule(detector, training, seed, workspace, extractor is not None)
+    data = (clips.waveforms, clips.targets, clips.labels, clips.groups, clips.events, unlabelled)
     job = (workspace or Workspace()).job(data, detector.config, training, seed, module.state_dict())
     if finished := job.load("finished"):
         detector.load_state_dict(finished["state"])
@@ -68,7 +65,9 @@ def fit_detector(
     resuming = last and ranks.from_first(last.exists)
     if resuming:
         note("Resuming from the last finished epoch")
-    options: dict[str, Any] = {"max_epochs": training.tuning.epochs} | trainer_options(trainer)
+    options: dict[str, Any] = {"max_epochs": max(1, training.tuning.epochs)} | trainer_options(
+        trainer
+    )
     options["callbacks"] = [*options.get("callbacks", []), _TuningBar()]
     if last:
         options["callbacks"].append(_LastEpoch(last))
@@ -108,13 +107,15 @@ def check_config(config: DetectorConfig) -> None:
             head.initialise(embeddings, targets := torch.eye(2).repeat(4, 1))
             loss = Objective(config.training)(head(embeddings), targets)
             require(loss.ndim == 0, f"{config.training.loss} must return one number")
+        if detector.tracker:
+            detector.tracker(torch.randn(2, config.model.sample_rate))
 
 
 class _TuningBar(Callback):
     """Lightning's own bars write to stdout, which is for results."""
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        self.bar = bar("Tuning", int(trainer.estimated_stepping_batches) - trainer.global_step)
+        self.bar = bar("Training", int(trainer.estimated_stepping_batches) - trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.bar.set_postfix(

@@ -1,5 +1,6 @@
 """Fitting heads on fixed embeddings, and the choices that validation clips make for them."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -89,22 +90,21 @@ def fit_head(
     return head.eval()
 
 
-def calibrate(detector: Detector, validation: Examples) -> None:
-    """Set the fusion weights by cross-entropy, then a multi-label task's thresholds by F1."""
-    with torch.no_grad():
-        scores = [head(validation.embeddings) for head in detector.each_head()]
-    even = torch.full_like(detector.fusion, 1 / len(scores))
+def calibrate(detector: Detector, scores: Sequence[Tensor], targets: Tensor) -> None:
+    """Set the fusion weights by cross-entropy, then a multi-label task's thresholds by F1.
+
+    `scores` are the validation clips' by each head, and then by the tracker if it is to count.
+    """
+    even = detector.even_fusion()[: len(scores)].to(targets)
     if len(scores) > 1:
         log_gains = torch.zeros_like(even, requires_grad=True)
         optimiser = torch.optim.Adam([log_gains], 0.1)
         for _ in range(60):
             optimiser.zero_grad()
-            misfit = cross_entropy(
-                detector.fuse(scores, even * log_gains.exp()), validation.targets
-            )
+            misfit = cross_entropy(detector.fuse(scores, even * log_gains.exp()), targets)
             # The prior keeps the weights near even when few clips, or only easy ones, speak.
-            (misfit + log_gains.square().sum() / len(validation.targets)).backward()
+            (misfit + log_gains.square().sum() / len(targets)).backward()
             optimiser.step()
-        detector.fusion.copy_(even * log_gains.detach().exp())
+        detector.fusion[: len(scores)] = even * log_gains.detach().exp()
     if not detector.single_label:
-        detector.thresholds.copy_(fit_thresholds(detector.fuse(scores), validation.targets))
+        detector.thresholds.copy_(fit_thresholds(detector.fuse(scores), targets))

@@ -1,0 +1,104 @@
+"""From a tracker's scores `(T, K)` to events. Every step looks back, as live input needs."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ivtorch.data.activity import runs
+from ivtorch.data.clips import Event
+
+EDGE = -0.4
+"""An event is a run of blocks above these log odds, a chance of 0.4."""
+LOWEST_THRESHOLD = -2.0
+"""No event's score is this low."""
+
+# The reference is this quantile of the last minute, or at first of the first two seconds.
+_QUANTILE, _MEMORY, _LEAST_MEMORY = 0.3, 60, 2
+# A recording this short may be all sound, and is no reference.
+_CLIP_SECONDS = 6
+# The score of a background that holds nothing of a class, and the most that is subtracted.
+_QUIET, _MOST_SUBTRACTED = -5.0, 5.0
+# There is no reference where the opposite quantile reaches this score, which backgrounds do not.
+_CERTAIN = 4.5
+# After the first seconds, the reference rises by at most this much a second.
+_SETTLING, _RISE = 10, 0.05
+# The pause that ends an event grows by its first length with every so many seconds of event.
+_PATIENCE, _LONGEST_PAUSE = 1.5, 1.5
+# An edge lies where the track has come this share of the way to its peak within so many seconds.
+_EDGE_SHARE, _EDGE_REACH = 0.1, 0.8
+# A score is this quantile of the event's blocks, and gains with the log of its length.
+_SCORE_QUANTILE, _LENGTH_WEIGHT, _LENGTHS = 0.7, 0.6, (0.1, 4.0)
+
+
+def referenced(tracks: np.ndarray, block: float) -> np.ndarray:
+    """The tracks, less what the recording's own background scores.
+
+    Rain scores lukewarm as applause for minutes on end, so each class's recent low quantile is
+    brought down to that of a quiet background. Two rules spare a real sound that lasts: the
+    reference rises only slowly, and it fades where the class is often certain.
+    """
+    if len(tracks) * block <= _CLIP_SECONDS:
+        return tracks
+    second, thinning = max(1, round(1 / block)), max(1, round(0.25 / block))
+    seconds = math.ceil(len(tracks) / second)
+    excess = np.empty((seconds, tracks.shape[1]), tracks.dtype)
+    for now in range(seconds):
+        recent = tracks[max(0, now - _MEMORY) * second : max(now + 1, _LEAST_MEMORY) * second]
+        ordered = np.sort(recent[::thinning] if now > _SETTLING else recent, 0)
+        # An event may well fill most of the first seconds, so those take a lower quantile.
+        quantile = _QUANTILE * min(1, now / _SETTLING)
+        low, high = (ordered[int(x * len(ordered))] for x in (quantile, 1 - _QUANTILE))
+        doubt = (_CERTAIN - high).clip(0, 1)
+        excess[now] = (low - _QUIET).clip(0, _MOST_SUBTRACTED) * doubt
+        if now > _SETTLING:
+            np.minimum(excess[now], excess[now - 1] + _RISE, out=excess[now])
+    return tracks - excess.repeat(second, 0)[: len(tracks)]
+
+
+def find_events(
+    track: np.ndarray, label: str, block: float, duration: float, pause: float
+) -> list[Event]:
+    """Every event in one class's track `(T,)` that any threshold could report, with its score.
+
+    A threshold then keeps or drops each one whole, so it never moves an edge.
+    """
+    events: list[Event] = []
+    for first, end in _stretches(track, block, pause):
+        onset = _crossing(track, first, end, block)
+        after = _crossing(track[::-1], len(track) - end, len(track) - first, block)
+        offset = len(track) * block - after if after else duration
+        scores = np.sort(track[first:end])
+        length = min(max(offset - onset, _LENGTHS[0]), _LENGTHS[1])
+        score = max(EDGE, scores[int(_SCORE_QUANTILE * len(scores))])
+        events.append(Event(onset, offset, label, float(score + _LENGTH_WEIGHT * math.log(length))))
+    # Training leaves a notch between sounds that touch, and the notch belongs to the first.
+    for number, later in enumerate(events[1:]):
+        if later.onset - events[number].offset < 2.5 * block:
+            events[number] = events[number]._replace(offset=later.onset)
+    return events
+
+
+def _stretches(track: np.ndarray, block: float, pause: float) -> Iterator[tuple[int, int]]:
+    """The runs above the edge, joined over their pauses. A long sound may pause for longer."""
+    first = end = 0
+    for start, stop in runs(track > EDGE).tolist():
+        allowed = min(pause * (1 + (end - first) * block / _PATIENCE), _LONGEST_PAUSE)
+        if not end or (start - end) * block >= allowed:
+            if end:
+                yield first, end
+            first = start
+        end = stop
+    if end:
+        yield first, end
+
+
+def _crossing(track: np.ndarray, first: int, end: int, block: float) -> float:
+    """The time at which the stretch begins, between the middles of two blocks."""
+    beginning = track[first : min(end, first + max(1, round(_EDGE_REACH / block)))]
+    level = EDGE + _EDGE_SHARE * (beginning.max() - EDGE)
+    inside = first + int((beginning >= level).argmax())
+    if inside == 0:
+        return 0.0
+    early = (track[inside] - level) / max(track[inside] - track[inside - 1], 1e-9)
+    return float(inside + 0.5 - min(early, 1)) * block

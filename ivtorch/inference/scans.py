@@ -1,0 +1,55 @@
+"""What a detector made of one recording, and what a way of scanning must provide."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from ivtorch.data.clips import Event
+
+Scored = TypeVar("Scored")
+
+
+@dataclass(frozen=True)
+class Scan:
+    labels: list[str]
+    duration: float
+    tracks: Tensor
+    """`(T, K)`: how strongly each class sounds at each of the `times`."""
+    times: Tensor
+    """`(T,)`, in seconds."""
+    candidates: list[Event]
+    """By onset, all events that a threshold may keep, with scores before any threshold."""
+    thresholds: Tensor
+    """`(K,)`."""
+    scores: Tensor
+    """`(K,)`: each class's best score anywhere, less its threshold."""
+    present: Tensor
+    """`(K,)`: whether the class was found."""
+
+    def events(self, start: float = 0.0) -> list[Event]:
+        """Those above their threshold, scored by how far; the recording begins at `start`."""
+        thresholds = dict(zip(self.labels, self.thresholds.tolist(), strict=True))
+        return [
+            Event(start + onset, start + offset, label, score - thresholds[label])
+            for onset, offset, label, score in self.candidates
+            if score > thresholds[label]
+        ]
+
+
+class Scanner(Protocol[Scored]):
+    """Scores a recording in overlapping spans, and puts their results together."""
+
+    sample_rate: int
+    size: int
+    """Samples in a span. The last takes the remainder too."""
+    stride: int
+    whole: int
+    """A recording of up to this many samples is one span."""
+
+    def score(self, spans: Sequence[Tensor]) -> Sequence[Scored]:
+        """Spans of any recordings."""
+
+    def assemble(self, scored: Sequence[Scored], samples: int) -> Scan:
+        """All spans of one recording, in order."""

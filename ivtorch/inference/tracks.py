@@ -1,0 +1,54 @@
+"""Scanning with a tracker."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ivtorch.inference.events import LOWEST_THRESHOLD, find_events, referenced
+from ivtorch.inference.scans import Scan
+from ivtorch.models.tracker import Tracker
+
+# Seconds. A span hears all that the default features and head reach, before and after the part
+# whose scores are kept, so the tracks are those of the recording scored in one piece.
+_KEPT, _BEFORE, _AFTER = 128.0, 10.4, 2.4
+
+
+class TrackScanner:
+    def __init__(self, tracker: Tracker, thresholds: Tensor) -> None:
+        self.tracker, self.thresholds, self.sample_rate = tracker, thresholds, tracker.sample_rate
+        self._kept, self._before, after = (
+            round(x / tracker.block) for x in (_KEPT, _BEFORE, _AFTER)
+        )
+        self.stride = self._kept * tracker.block_size
+        self.size = self.whole = self.stride + (self._before + after) * tracker.block_size
+
+    def score(self, spans: Sequence[Tensor]) -> list[Tensor]:
+        return self.tracker.track_each(spans)
+
+    def assemble(self, scored: Sequence[Tensor], samples: int) -> Scan:
+        tracker, duration = self.tracker, samples / self.sample_rate
+        kept = [span[self._before :][: self._kept] for span in scored[:-1]]
+        raw = torch.cat([scored[0][: self._before], *kept, scored[-1][self._before :]])
+        tracks = referenced(raw.float().numpy(), tracker.block)
+        classes = zip(tracks.T, tracker.labels, tracker.pauses.tolist(), strict=True)
+        found = [
+            find_events(x, label, tracker.block, duration, pause) for x, label, pause in classes
+        ]
+        # A class without any event is ranked by its peak, below every class that has one.
+        best = [
+            max((event.score for event in events), default=LOWEST_THRESHOLD + min(0, float(peak)))
+            for events, peak in zip(found, tracks.max(0), strict=True)
+        ]
+        thresholds = self.thresholds.double().clamp(min=LOWEST_THRESHOLD)
+        scores = torch.tensor(best, dtype=torch.float64) - thresholds
+        return Scan(
+            tracker.labels,
+            duration,
+            torch.from_numpy(tracks),
+            (torch.arange(len(tracks), dtype=torch.float64) + 0.5) * tracker.block,
+            sorted(event for events in found for event in events),
+            thresholds,
+            scores.float(),
+            scores > 0,
+        )
