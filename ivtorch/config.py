@@ -261,7 +261,7 @@ class ScenesConfig:
         weight_decay: Of the frame head.
     """
 
-    steps: int = 900
+    steps: int = 720
     batch_size: int = 16
     seconds: float = 6.4
     locating_steps: int = 300

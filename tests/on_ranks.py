@@ -19,13 +19,13 @@ from ivtorch.models import GMM
 from ivtorch.runtime import ranks
 from ivtorch.runtime.waveforms import Deferred
 from ivtorch.training import ClipDataModule, DetectorModule
+from ivtorch.training.tracking import TrackerTraining
 
 
-class Module(DetectorModule):
-    def on_fit_start(self):
-        super().on_fit_start()
-        # Later, threads that load ahead would make the count vary.
-        found["loads"] = len(loads)
+def start(*arguments, start=TrackerTraining.start):
+    # From here on every rank needs all sounds for its scenes, and threads load ahead.
+    found["loads"] = len(loads)
+    start(*arguments)
 
 
 class FirstStep(pl.Callback):
@@ -46,8 +46,13 @@ def counted(waveform):
 
 found, loads = {}, []
 torch.set_num_threads(1)
+TrackerTraining.start = start
 clips = plan_mixtures(synthetic_bank(sources=12), 250, seed=0)[0].clips(-6)
-config = tiny_config("--training.background=false", "--training.tuning.batch_size=2")
+config = tiny_config(
+    "--training.background=false",
+    "--training.tuning.batch_size=2",
+    "--training.tuning.epoch_clips=12",
+)
 torch.manual_seed(0)
 detector = Detector(config.model, clips.labels)
 pl.Trainer(
@@ -59,12 +64,13 @@ pl.Trainer(
     enable_checkpointing=False,
     callbacks=[FirstStep()],
 ).fit(
-    Module(detector, config.training),
+    DetectorModule(detector, config.training),
     datamodule=ClipDataModule(
         replace(clips, waveforms=list(map(counted, clips.waveforms))), config.training
     ),
 )
 found["validation"], found["thresholds"] = detector.validation, detector.thresholds
+found["tracks"] = detector.tracker.track_each(clips.waveforms[:1])[0]
 
 # 499 rows, unevenly: with several ranks, the last has none.
 generator = torch.Generator().manual_seed(1)

@@ -56,7 +56,9 @@ def test_minutes_of_one_class_are_one_event(detector, class_folders, lead):
     samples = torch.cat([torch.zeros(lead * RATE), music.repeat(25)])
     (scan,) = scan_waveforms(detector, [samples + 0.01 * torch.randn(len(samples))])
     (event,) = scan.events()
-    assert event[:3] == (pytest.approx(lead, abs=0.3), pytest.approx(lead + 150, abs=0.3), "music")
+    assert (event.label, event.offset) == ("music", pytest.approx(lead + 150, abs=0.3))
+    # With nothing before it, a sound is its own reference until it is certain.
+    assert event.onset == pytest.approx(lead, abs=0.3 if lead else 2.1)
 
 
 def test_a_clip_is_tagged_by_forward_and_a_long_file_by_its_events(detector, recording):

@@ -63,7 +63,13 @@ def test_em_needs_no_cpu_tensor_and_no_value_on_the_host():
 
 @pytest.mark.parametrize(
     ("backend", "pooling"),
-    list(zip(backends.__all__[:-1], ["logsumexp", "attention", "mean"] * 9, strict=False)),
+    list(
+        zip(
+            ["MLP", "PLDA", "Cosine", "GaussianKernel", "Linear"],
+            ["logsumexp", "attention", "mean"] * 9,
+            strict=False,
+        )
+    ),
 )
 def test_a_training_step_needs_no_cpu_tensor_and_no_value_on_the_host(backend, pooling):
     streams = [*tiny_config().model.streams, ModelConfig().streams[-1]]

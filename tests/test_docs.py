@@ -41,6 +41,8 @@ def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
         for name, anchor in links:
+            if name.startswith("https:"):
+                continue
             target = page.parent / name if name else page
             assert target.exists(), (page, name)
             if anchor:

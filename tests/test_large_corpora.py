@@ -114,7 +114,8 @@ def test_a_batch_in_parts_has_the_gradient_of_the_whole_and_keeps_less(clips):
 
     whole, parts = Watch(), Watch()
     for watch, seconds in (whole, 1000), (parts, 100):
-        config = tiny_config(f"--training.tuning={{batch_size: 80, pass_seconds: {seconds}}}")
+        tuning = f"--training.tuning={{batch_size: 80, pass_seconds: {seconds}}}"
+        config = tiny_config(tuning, "--model.tracker=null")
         options = {"max_steps": 1, "callbacks": [watch], "accelerator": "cpu"}
         fit_detector(clips, config.model, config.training, trainer=options)
     assert relative_error(parts.gradient, whole.gradient) < 1e-4
@@ -153,7 +154,7 @@ def test_a_run_that_is_killed_again_and_again_reaches_the_same_model(manifest, t
         command = [sys.executable, "-c", script, *arguments, out]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == (-9 if fatal else 0), done.stderr
-        return done.stdout.count("call"), done.stderr.splitlines()[-2:]
+        return done.stdout.splitlines().count("call"), done.stderr.splitlines()[-2:]
 
     steps = "ivtorch.training.module", "DetectorModule._scores"
     uninterrupted = attempt(*steps, 0, "plain")

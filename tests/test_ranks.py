@@ -40,7 +40,14 @@ def test_a_plain_trainer_em_losses_metrics_and_baselines_agree(expected, count, 
     # EM has four batches here, so one of three ranks takes two.
     assert max(loads) < 1.4 * expected["loads"] / count
     for found in results:
-        for name in "gradient", "soft_f1_gradient", "thresholds", "HMMSystem", "SVMSystem":
+        for name in (
+            "gradient",
+            "soft_f1_gradient",
+            "thresholds",
+            "tracks",
+            "HMMSystem",
+            "SVMSystem",
+        ):
             assert relative_error(found[name], expected[name]) < 0.01, name
         for name in "extractor", "gmm", "validation":
             torch.testing.assert_close(found[name], expected[name], atol=2e-3, rtol=0)
@@ -84,7 +91,7 @@ from ivtorch.features import MFCC
 
 class Features(MFCC):
     def describe(self, spectrogram, lengths):
-        if len(lengths) > 1 and os.environ["LOCAL_RANK"] == "{rank}":
+        if len(lengths) > 2 and os.environ["LOCAL_RANK"] == "{rank}":
             raise InputError("rank {rank} gives up")
         return super().describe(spectrogram, lengths)
 """

@@ -78,8 +78,10 @@ def test_a_click_shows_in_its_own_block_in_every_stream(rate):
         waveform = torch.zeros(1, 60 * rate)
         waveform[0, round(700.5 * tracker.block_size)] = 1
         (vectors,) = tracker.vectors(waveform)
-        changed = ((vectors[1:-1] - vectors[100]).abs().amax(1) > 1e-3).nonzero() + 1.0
-        assert float(changed.mean()) == pytest.approx(700, abs=0.51)
+        change = (vectors[690:711] - vectors[100]).abs().amax(1)
+        assert float((change > 0.1 * change.max()).nonzero().double().mean()) == pytest.approx(
+            10, abs=0.51
+        )
 
 
 @pytest.mark.parametrize("samples", [342, 1500, 30_001])

@@ -41,14 +41,15 @@ class Layers:
         for clip, events in enumerate(self.events):
             for label in {event.label for event in events}:
                 holders[label].append(clip)
-        self._classes = [(label, some) for label, some in holders.items() if some]
+        self._holders = {label: some for label, some in holders.items() if some}
 
     def is_sparse(self, clip: int) -> bool:
         return is_sparse(self.events[clip], self.seconds[clip])
 
-    def draw(self, rng: np.random.Generator) -> tuple[int, Event]:
+    def draw(self, rng: np.random.Generator, label: str | None = None) -> tuple[int, Event]:
         """A class, then one of its clips, then one of its events there, the long ones oftener."""
-        label, clips = self._classes[rng.integers(len(self._classes))]
+        label = label or list(self._holders)[rng.integers(len(self._holders))]
+        clips = self._holders[label]
         clip = clips[rng.integers(len(clips))]
         events = [event for event in self.events[clip] if event.label == label]
         weights = np.sqrt([event.offset - event.onset for event in events])

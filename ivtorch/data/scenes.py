@@ -25,6 +25,10 @@ _USUAL, _CLEAN, _WHOLE, _STRANGERS = (0, 20), (20, 60), (5, 45), (0, 20)
 _CLEAN_CHANCE, _STRANGER_CHANCE, _NARROW_CHANCE = 0.15, 0.2, 0.06
 # The chance that a clip of two seconds or more fills the scene: a sparse one, and any other.
 _WHOLE_SPARSE_CHANCE, _WHOLE_CHANCE = 0.4, 0.1
+_LEVEL_SPREAD = 3.0
+# A brief class would have few blocks to learn from, so it sounds again until it has had enough
+# seconds, which are drawn from this range.
+_MOST_REPEATS, _ENOUGH = 3, (0.0, 2.5)
 _RECORDING_SECONDS = 20
 # Sounds of a class that follow within this many blocks are told apart by a notch as wide.
 _NOTCH_BLOCKS = 2
@@ -50,26 +54,33 @@ class Scenes:
         self.rate, self.size = clips.sample_rate, round(seconds * clips.sample_rate)
 
     def make(self, key: Sequence[int]) -> Scene:
-        """Up to two sounds and two strangers, which may overlap and run over the edges."""
+        """Up to two classes and two strangers, which may overlap and run over the edges."""
         rng, layers = self._generator(key), self.layers
         mix = _Mix(self.backgrounds.background(self.size, rng), self.rate)
-        foreground = 0.0
+        level = 0.0
         for number in range(rng.choice(3, p=_EVENT_COUNT_CHANCES)):
             clip, event = layers.draw(rng)
             chance = _WHOLE_SPARSE_CHANCE if layers.is_sparse(clip) else _WHOLE_CHANCE
             if number == 0 and layers.seconds[clip] >= 2 and rng.random() < chance:
-                foreground = rng.uniform(*_WHOLE)
-                mix.add(layers.whole(clip, event, self.size, rng), 0, foreground)
+                level = rng.uniform(*_WHOLE)
+                mix.add(layers.whole(clip, event, self.size, rng), 0, level)
                 continue
-            if number == 0 and rng.random() < _CLEAN_CHANCE:
-                foreground = rng.uniform(*_CLEAN)
-            layer = layers.excerpt(clip, event, self.size / self.rate, rng)
-            level = foreground + rng.normal(0, 5) if foreground else rng.uniform(*_USUAL)
-            mix.add(layer, self._anywhere(layer, rng), level)
+            if number == 0:
+                level = rng.uniform(*(_CLEAN if rng.random() < _CLEAN_CHANCE else _USUAL))
+            # Sounds lie near each other in level, so that one seldom hides another entirely.
+            seconds = 0.0
+            for _ in range(_MOST_REPEATS):
+                layer = layers.excerpt(clip, event, self.size / self.rate, rng)
+                spread = rng.normal(0, _LEVEL_SPREAD)
+                mix.add(layer, self._anywhere(layer, rng), max(_USUAL[0], level + spread))
+                if (seconds := seconds + len(layer.samples) / self.rate) > rng.uniform(*_ENOUGH):
+                    break
+                clip, event = layers.draw(rng, event.label)
         for _ in range(rng.binomial(2, _STRANGER_CHANCE)):
             layer = Layer(self.backgrounds.stranger(rng), [])
-            level = rng.uniform(*_STRANGERS) + max(0, foreground - 15)
-            mix.add(layer, self._anywhere(layer, rng), level)
+            mix.add(
+                layer, self._anywhere(layer, rng), rng.uniform(*_STRANGERS) + max(0, level - 20)
+            )
         if rng.random() < _NARROW_CHANCE:
             mix.samples = lower_band(mix.samples, rng)
         return mix.scene()

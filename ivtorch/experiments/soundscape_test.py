@@ -116,6 +116,10 @@ class SoundscapeTest(DetectionTest):
     def measure(self, model: Detector | Tracker) -> Figures:
         figures = event_figures(model, self.recordings, *EVENT_FIGURES)
         figures += event_figures(model, self.alone, "false_events_an_hour")
+        for kind in sorted({recording.name for recording in self.alone}):
+            some = [recording for recording in self.alone if recording.name == kind]
+            (rate,) = event_figures(model, some, "false_events_an_hour")[1].values()
+            figures.append({f"false_events_an_hour_in_{kind}": rate})
         found = torch.tensor(_found(model, self.sustained)).view(len(self.labels), _SUSTAINED, 2)
         for name, values in zip(
             ("sustained_events", "sustained_seconds"), found.mean(1).T, strict=True

@@ -14,7 +14,7 @@ from ivtorch.models.tracker import Tracker
 
 _PAUSES = (0.3, 0.15, 0.6, 0.0)
 # Another pause than the first must gain this much F1.
-_PAUSE_GAIN = 0.03
+_PAUSE_GAIN = 0.07
 # A threshold is sought between these, with F1 smoothed over this width.
 _CANDIDATES, _WIDTH = np.linspace(-1, 6, 71), 0.4
 # A class's own threshold counts as much as the shared one when it has this many sources.
