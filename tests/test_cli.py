@@ -138,7 +138,7 @@ def test_users_text_stays_text(capsys, data, tiny_yaml):
     for old, new in odd.items():
         (data / old).rename(data / new)
     shutil.copy(data / "=1+1" / "bird0.wav", "=a\t$^$.wav")
-    run(capsys, "train", data, "--out", "model", "--config", tiny_yaml)
+    run(capsys, "train", data, "--out", "model", "--config", tiny_yaml, "--model.tracker", "null")
     (row,) = run(capsys, "tag", "model", "=a\t$^$.wav").rows()
     assert list(row) == ["path", "labels", odd["dog"], "'=1+1", odd["music"]]
     assert (row["path"], row["labels"]) == ("'=a\t$^$.wav", "'=1+1")

@@ -9,7 +9,6 @@ from helpers import RATE, clustered_frames, relative_error, tiny_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ivtorch import backends
 from ivtorch.config import ModelConfig
 from ivtorch.detector import Detector
 from ivtorch.em import em_step, fit_em

@@ -76,6 +76,11 @@ def test_backends_learn_on_a_reused_extractor(sides, frozen, options):
     assert average_precision(detector, sides[1]) > 0.4
 
 
+def test_a_trainer_with_no_epochs_still_trains_the_frame_head(sides, frozen):
+    assert same(fit(sides[0], trainer={"max_epochs": 0}), frozen)
+    assert (frozen.tracker.head.last.bias != -3).all()
+
+
 def test_baselines_learn(mixtures, frozen):
     sides = [side.clips(snr=10) for side in mixtures]
     systems = [

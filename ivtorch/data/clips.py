@@ -58,6 +58,11 @@ class Clips:
     def seconds(self) -> np.ndarray:
         return np.array([len(waveform) for waveform in self.waveforms]) / self.sample_rate
 
+    @property
+    def timed_events(self) -> list[list[Event]]:
+        """Each clip's by onset; none for a clip without times."""
+        return [sorted(events or ()) for events in self.events or [None] * len(self)]
+
     def at_most(self, seconds: float, seed: int) -> "Clips":
         """All clips if they fit in that time. Else the classes, and background, take turns."""
         if self.seconds.sum() <= seconds:

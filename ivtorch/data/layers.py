@@ -36,7 +36,7 @@ class Layers:
     def __init__(self, clips: Clips) -> None:
         clips = _in_memory(clips)
         self.clips, self.rate, self.seconds = clips, clips.sample_rate, clips.seconds
-        self.events = [sorted(events or ()) for events in clips.events or ()]
+        self.events = clips.timed_events
         holders: dict[str, list[int]] = {label: [] for label in clips.labels}
         for clip, events in enumerate(self.events):
             for label in {event.label for event in events}:
@@ -135,13 +135,12 @@ def _in_memory(clips: Clips) -> Clips:
     rate, size = clips.sample_rate, _PIECE_SECONDS * clips.sample_rate
     decode = lru_cache(1)(lambda clip: loaded(clips.waveforms[clip]))
     pieces, events = [], []
-    for clip, waveform in enumerate(clips.waveforms):
+    for clip, (waveform, timed) in enumerate(zip(clips.waveforms, clips.timed_events, strict=True)):
         count = max(1, len(waveform) // size)
         for start, end in pairwise(len(waveform) * n // count for n in range(count + 1)):
             load = partial(lambda n, part: decode(n)[part].clone(), clip, slice(start, end))
             pieces.append(Deferred(end - start, load))
-            timed = clips.events and clips.events[clip]
-            events.append(shifted(timed or (), -start / rate, (end - start) / rate))
+            events.append(shifted(timed, -start / rate, (end - start) / rate))
     heard = [{event.label for event in some} for some in events]
     targets = torch.tensor([[float(label in some) for label in clips.labels] for some in heard])
     sample = Clips(pieces, targets, clips.labels, rate, None, events).at_most(

@@ -1,7 +1,7 @@
 """The DataModule: clips split by source, and augmented batches that a seed determines."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise, tee
+from itertools import tee
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ivtorch.data.scenes import Scene
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.waveforms import Waveform, load_ahead, make_ahead
+from ivtorch.training.schedule import Schedule
 
 
 class Batch(NamedTuple):
@@ -31,29 +32,6 @@ class Step(NamedTuple):
     clips: Batch | None
     scenes: Sequence[Scene] | None
     """This rank's share."""
-
-
-class Schedule(NamedTuple):
-    """How many steps of an epoch have clips, and how many have scenes. Both are spread evenly."""
-
-    clips: int
-    scenes: int = 0
-
-    @property
-    def length(self) -> int:
-        return max(self.clips, self.scenes)
-
-    def done(self, step: int) -> tuple[int, int]:
-        """How many steps before this one had clips, and how many had scenes."""
-        return step * self.clips // self.length, step * self.scenes // self.length
-
-    def epoch(self, number: int) -> list[list[int | None]]:
-        """For each step, the number of its batch of clips and of scenes; None where it has none."""
-        counts = map(self.done, range(number * self.length, (number + 1) * self.length + 1))
-        return [
-            [before if after > before else None for before, after in zip(*pair, strict=True)]
-            for pair in pairwise(counts)
-        ]
 
 
 class ClipDataModule(LightningDataModule):

@@ -65,9 +65,7 @@ def fit_detector(
     resuming = last and ranks.from_first(last.exists)
     if resuming:
         note("Resuming from the last finished epoch")
-    options: dict[str, Any] = {"max_epochs": max(1, training.tuning.epochs)} | trainer_options(
-        trainer
-    )
+    options: dict[str, Any] = {"max_epochs": training.tuning.epochs} | trainer_options(trainer)
     options["callbacks"] = [*options.get("callbacks", []), _TuningBar()]
     if last:
         options["callbacks"].append(_LastEpoch(last))

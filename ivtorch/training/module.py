@@ -1,8 +1,7 @@
 """The LightningModule: one `fit` runs EM, fits the heads, tunes end to end and sets thresholds."""
 
 import math
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,15 @@ from ivtorch.detector import Detector
 from ivtorch.functional.batches import batch_indices
 from ivtorch.functional.randomness import seeded
 from ivtorch.metrics import Ranking
-from ivtorch.models.extractor import Extractor
 from ivtorch.models.fitting import fit_extractor
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.progress import note
 from ivtorch.runtime.waveforms import Waveform
-from ivtorch.training.data import Batch, ClipDataModule, Schedule, Step
+from ivtorch.training.data import Batch, ClipDataModule, Step
 from ivtorch.training.finishing import LEAST_VALIDATION, State, finish, fuse_tracker
 from ivtorch.training.heads import Objective
+from ivtorch.training.schedule import Schedule, scheduled_optimiser
 from ivtorch.training.tracking import TrackerTraining
 from ivtorch.workspace import Workspace
 
@@ -63,6 +62,7 @@ class DetectorModule(LightningModule):
         # What a checkpoint needs beside the weights: L2 by head, the frozen model, the best epoch.
         self.progress: dict[str, Any] = {}
         self.tracking: TrackerTraining | None = None
+        self._epochs = self.config.tuning.epochs
         self._idle: list[nn.Parameter] = []
 
     @property
@@ -89,27 +89,27 @@ class DetectorModule(LightningModule):
         if self.tracking:
             data.step_scenes = self.tracking.step_scenes
         data.wants_clips = not self.progress["stopped"]
-        if self.progress["epochs_left"] and self.trainer.max_epochs != 0:
+        if self.progress["epochs_left"]:
             detector.train()
         else:
             self.trainer.limit_train_batches = 0
             self.on_train_end()
 
     def setup(self, stage: str) -> None:
-        if self.detector.tracker:
-            scene_steps = math.ceil(self.config.scenes.steps / self._epochs)
+        if stage != "fit":
+            return
+        most, wanted = self.trainer.max_epochs, self.config.tuning.epochs
+        self._epochs = wanted if most is None or most < 0 else min(wanted, most)
+        if tracker := self.detector.tracker:
+            scene_steps = math.ceil(self.config.scenes.steps / max(1, self._epochs))
             self.data.schedule = Schedule(self.data.clip_steps, scene_steps)
-            self.detector.tracker.extractor.requires_grad_(self.config.tuning.epochs > 0)
-
-    @property
-    def _epochs(self) -> int:
-        """Those over which the scenes are spread."""
-        most = self.trainer.max_epochs or -1
-        return max(1, min(self.config.tuning.epochs, most if most > 0 else sys.maxsize))
+            tracker.extractor.requires_grad_(self._epochs > 0)
+            # The frame head needs its epoch even where no stream is tuned.
+            if most == 0:
+                self.trainer.fit_loop.max_epochs = 1
 
     def _start(self) -> None:
-        """EM, and finished heads. If tuning follows, it starts from heads that have not seen the
-        validation clips."""
+        """EM, and finished heads. Tuning starts from heads that never saw the validation clips."""
         data, detector = self.data, self.detector.eval()
         detector.span.fill_(data.span)
         most = _LONGEST_WHOLE_CLIP if detector.tracker else _LONGEST_SPAN
@@ -122,8 +122,7 @@ class DetectorModule(LightningModule):
         unaware_heads, scores = finish(detector, data, self.progress["l2"])
         self.progress["frozen"] = self._snapshot(), detector.validation, scores
         room_to_gain = detector.validation.get("average_precision", 1) < 1
-        wanted = self.config.tuning.epochs and self.trainer.max_epochs != 0
-        tuned = bool(wanted and room_to_gain and len(data.validation) >= LEAST_VALIDATION)
+        tuned = bool(self._epochs and room_to_gain and len(data.validation) >= LEAST_VALIDATION)
         self.progress |= {"tuned": tuned, "stopped": not tuned}
         self.progress["epochs_left"] = tuned or bool(self.tracking)
         if tuned:
@@ -138,41 +137,12 @@ class DetectorModule(LightningModule):
         return {name: x.clone() for name, x in state.items() if not name.startswith("tracker.")}
 
     def configure_optimizers(self) -> Any:
-        detector, tuning, scenes = self.detector, self.config.tuning, self.config.scenes
-        schedule = self.data.schedule
-
-        def groups(extractor: Extractor, heads: list[nn.Module], **head: float) -> list[Any]:
-            parts = [
-                ([stream.features for stream in extractor], {"lr": tuning.feature_rate}),
-                ([stream.ubm for stream in extractor], {"lr": tuning.ubm_rate}),
-                ([stream.variability for stream in extractor], {"lr": tuning.matrix_rate}),
-                (heads, head),
-            ]
-            return [{"params": list(nn.ModuleList(x).parameters())} | rest for x, rest in parts]
-
-        def ramps(kind: int, rise: int, steps: int) -> list[Callable[[int], float]]:
-            """A short ramp up, a plateau, and a ramp down over the second half."""
-
-            def factor(step: int) -> float:
-                done = schedule.done(step)[kind]
-                return max(0, min(1, (done + 1) / rise, 2 * (1 - done / max(1, steps))))
-
-            return [factor] * 4
-
-        parameters = groups(
-            detector.extractor, [detector.heads, self.objective], lr=tuning.backend_rate
+        rates = scheduled_optimiser(
+            self.detector, self.objective, self.config, self.data.schedule, max(1, self._epochs)
         )
-        factors = ramps(0, 5, tuning.epochs * schedule.clips)
-        if tracker := detector.tracker:
-            rates = {"lr": scenes.head_rate, "weight_decay": scenes.weight_decay}
-            own = groups(tracker.extractor, [tracker.head], **rates)
-            parameters += [group | {"betas": (0.9, 0.98)} for group in own]
-            factors += ramps(1, min(20, scenes.steps // 4 + 1), self._epochs * schedule.scenes)
-        optimiser = torch.optim.AdamW(parameters, weight_decay=0)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, factors)
         return {
-            "optimizer": optimiser,
-            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+            "optimizer": rates.optimizer,
+            "lr_scheduler": {"scheduler": rates, "interval": "step"},
         }
 
     def training_step(self, step: Step, batch_idx: int) -> Tensor:
