@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -103,7 +101,7 @@ def test_two_examples_of_a_class_and_a_class_without_any_do_not_stop_training(si
 
 
 def test_a_plain_trainer_runs_the_whole_job_and_resumes_it(sides, tiny, tmp_path):
-    training = replace(tiny.training, tuning=replace(tiny.training.tuning, epochs=3))
+    training = tiny_config("--training.tuning.epochs=3", "--training.scenes.steps=45").training
 
     def run(checkpoint=None):
         detector = Detector(tiny.model, sides[0].labels)

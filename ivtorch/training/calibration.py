@@ -60,7 +60,7 @@ def calibrate_tracker(
     trust = np.array(sources) / (np.array(sources) + _SHARED_WEIGHT) * merits.any(1)
     tracker.thresholds.copy_(torch.from_numpy(shared + (own - shared) * trust))
     figures = chosen.figures(tracker.thresholds.cpu())
-    return {f"event_{name}": float(figures[name][1]) for name in _FIGURES}
+    return {f"event_{name}": float(x) for name in _FIGURES if not (x := figures[name][1]).isnan()}
 
 
 def _merits(timeline: Timeline, false_weight: float) -> np.ndarray:

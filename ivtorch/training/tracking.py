@@ -22,7 +22,7 @@ from ivtorch.training.locating import Located, Locator
 from ivtorch.workspace import Workspace
 
 # EM sees a scene for every so many steps, within limits, and this many windows of each.
-_STEPS_A_SCENE, _EM_SCENES, _EM_WINDOWS = 6, (16, 256), 12
+_STEPS_A_SCENE, _EM_SCENES, _EM_WINDOWS = 6, (8, 256), 12
 _STANDARDISING_SCENES = 32
 # The most backgrounds that the locating head hears beside the clips.
 _MOST_OTHERS = 64
@@ -120,10 +120,12 @@ class TrackerTraining:
         groups, present = np.array(clips.groups or range(len(clips))), clips.targets.numpy() > 0
         timed = np.array([x is not None for x in self.validation.events or [None] * len(clips)])
         count = _SCENES_A_SOURCE * len(set(groups[~timed & present.any(1)]))
+        # A brief training is not worth a long validation.
+        count = min(int(np.clip(count, *_VALIDATION_SCENES)), self.config.scenes.steps // 2 + 1)
         # A clip that is nearly all sound shows neither a background nor an edge.
         sparse = [is_sparse(*clip) for clip in zip(clips.timed_events, clips.seconds, strict=True)]
         recordings = [
-            *self._track_scenes(clips, int(np.clip(count, *_VALIDATION_SCENES))),
+            *self._track_scenes(clips, count),
             *self._track_clips(clips.subset(np.flatnonzero(timed | sparse))),
         ]
         sources = [len(set(groups[some])) for some in present.T]
