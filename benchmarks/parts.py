@@ -40,7 +40,7 @@ Part = tuple[str, Callable[[], object], Sequence[Waveform]]
 
 def default_model(line: torch.Tensor) -> Iterator[Part]:
     clips = line.split(5 * RATE)[:128]
-    detector = Detector(ModelConfig(), list("abcdef"))
+    detector = Detector(ModelConfig(tracker=None), list("abcdef"))
     fit_extractor(detector.extractor, clips, QUICK_EM)
     batch = pad(clips[:32])
     for number, stream in enumerate(detector.extractor, 1):
