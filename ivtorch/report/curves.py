@@ -55,6 +55,7 @@ def plot_against_threshold(
             axes.axvspan(min(own) - 0.02, max(own) + 0.02, color="0.85", label="the model's")
             if unit == "events":
                 axes.set_yscale("symlog", linthresh=10)
+                axes.yaxis.set_major_formatter("{x:g}")
             axes.set(
                 xlabel="threshold", ylabel=unit, ylim=(0, 1.02 if unit in ("F1", "share") else None)
             )
