@@ -53,6 +53,13 @@ class Manifest(NamedTuple):
     events: bool = False
     """Whether times mark events in a recording that is otherwise background, or cut excerpts."""
 
+    def by_file(self) -> dict[Path, list[Entry]]:
+        """The entries of each file, however its path is spelled."""
+        files: dict[Path, list[Entry]] = {}
+        for entry in self.entries:
+            files.setdefault(entry.path.resolve(), []).append(entry)
+        return files
+
 
 def list_labelled(data: Path, root: Path | None = None, timing: Timing = "auto") -> Manifest:
     """The contents of a folder of class folders, or of a manifest."""

@@ -39,9 +39,7 @@ def read_clips(
 ) -> tuple[Clips, list[Entry]]:
     """The clips, and where each is from. Every unusable file is listed before any is left out."""
     sample_rate = holder.sample_rate
-    by_file: dict[Path, list[Entry]] = {}
-    for entry in manifest.entries:
-        by_file.setdefault(entry.path.resolve(), []).append(entry)
+    by_file = manifest.by_file()
     missing = [
         f"\n  {entry.row}: no such file: {entry.path}"
         for entry in manifest.entries

@@ -110,12 +110,9 @@ def known_recordings(manifest: Manifest) -> dict[Entry, list[Entry]]:
         labelled = {(e.path.resolve(), e.start, e.end) for e in manifest.entries if e.labels}
         places = {(e.path.resolve(), e.start, e.end): e for e in manifest.entries}
         return {entry: [] for place, entry in places.items() if place not in labelled}
-    by_file: dict[Path, list[Entry]] = {}
-    for entry in manifest.entries:
-        by_file.setdefault(entry.path.resolve(), []).append(entry)
     return {
         rows[0]._replace(start=None, end=None): [row for row in rows if row.labels]
-        for rows in by_file.values()
+        for rows in manifest.by_file().values()
         if any(row.timed for row in rows) or not any(row.labels for row in rows)
     }
 
