@@ -9,7 +9,7 @@ import torch
 
 import ivtorch
 from ivtorch.config import Resources
-from ivtorch.data.recordings import stream_each
+from ivtorch.data.pieces import stream_each
 from ivtorch.report.output import claim_folder, unused_path
 from ivtorch.report.text import print_table, printable, write_rows
 from ivtorch.report.vectors import claim_vector_file, write_vectors

@@ -36,6 +36,8 @@ class Entry(NamedTuple):
     group: str = ""
     row: str = ""
     """Where it is listed, for messages."""
+    event: bool = False
+    """Whether its times mark an event in a recording that is otherwise background."""
 
     @property
     def timed(self) -> bool:
@@ -50,8 +52,6 @@ class Entry(NamedTuple):
 
 class Manifest(NamedTuple):
     entries: list[Entry]
-    events: bool = False
-    """Whether times mark events in a recording that is otherwise background, or cut excerpts."""
 
     def by_file(self) -> dict[Path, list[Entry]]:
         """The entries of each file, however its path is spelled."""
@@ -110,7 +110,7 @@ def read_manifest(
         lists_background = any(not entry.labels for entry in timed)
         brief = any(e.end and e.end - (e.start or 0) < SEGMENT_SECONDS - 0.01 for e in timed)
         timing = "events" if "onset" in columns or (brief and not lists_background) else "excerpts"
-    return Manifest(entries, bool(timed) and timing == "events")
+    return Manifest([e._replace(event=e.timed and timing == "events") for e in entries])
 
 
 def _entry(row: Row, root: Path | None) -> Entry:

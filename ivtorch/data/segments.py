@@ -51,7 +51,7 @@ def read_clips(
 
     def read(entries: list[Entry]) -> list[tuple[_Clip, Waveform]]:
         recording = read_audio(entries[0].path, sample_rate)
-        whole = not manifest.events or not any(entry.timed for entry in entries)
+        whole = not any(entry.event for entry in entries)
         clips = list((_excerpts if whole else _segments)(entries, recording, sample_rate))
         alike = len(by_file) - backgrounds if any(e.labels for e in entries) else backgrounds
         parts = _LEAST_SOURCES if alike < _LEAST_SOURCES else 1

@@ -54,7 +54,7 @@ class CoughTest(DetectionTest):
         require(set(config.conditions) <= {"timed", "clips"}, "the conditions are timed and clips")
         self.title, self.sample_rate = "Coughs", config.sample_rate
         train, test = _list_sides(config.data)
-        untimed = Manifest([entry._replace(start=None, end=None) for entry in train.entries])
+        untimed = Manifest([e._replace(start=None, end=None, event=False) for e in train.entries])
         manifests = {"timed": train, "clips": untimed}
         holder = AudioHolder(config.sample_rate, workspace)
         self.conditions = {
@@ -95,7 +95,7 @@ def _list_sides(folder: Path) -> list[Manifest]:
         )
     )
     return [
-        Manifest([e for name in sides if sides[name] == side for e in _coughs(audio[name])], True)
+        Manifest([e for name in sides if sides[name] == side for e in _coughs(audio[name])])
         for side, _ in counts
     ]
 
@@ -125,5 +125,7 @@ def _coughs(audio: Path) -> list[Entry]:
             except ValueError:
                 raise InputError(f"{row}: needs a start and an end, in seconds") from None
             require(0 <= start < end, f"{row}: the end, {end}, is not after the start")
-            coughs.append(entry._replace(labels=("cough",), start=start, end=end, row=row))
+            coughs.append(
+                entry._replace(labels=("cough",), start=start, end=end, row=row, event=True)
+            )
     return coughs or [entry]

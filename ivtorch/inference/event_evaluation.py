@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ivtorch.data.clips import Event
 from ivtorch.data.manifest import Entry, Manifest
-from ivtorch.data.recordings import stream_each
+from ivtorch.data.pieces import stream_each
 from ivtorch.detector import Detector
 from ivtorch.inference.events import LOWEST_THRESHOLD
 from ivtorch.inference.scanning import scan_each
@@ -106,15 +106,16 @@ class EventEvaluation:
 
 def known_recordings(manifest: Manifest) -> dict[Entry, list[Entry]]:
     """The audio whose every event is known, with its timed rows. Background has none."""
-    if not manifest.events:
-        labelled = {(e.path.resolve(), e.start, e.end) for e in manifest.entries if e.labels}
-        places = {(e.path.resolve(), e.start, e.end): e for e in manifest.entries}
-        return {entry: [] for place, entry in places.items() if place not in labelled}
-    return {
-        rows[0]._replace(start=None, end=None): [row for row in rows if row.labels]
-        for rows in manifest.by_file().values()
-        if any(row.timed for row in rows) or not any(row.labels for row in rows)
-    }
+    known: dict[Entry, list[Entry]] = {}
+    for rows in manifest.by_file().values():
+        if any(row.event for row in rows):
+            whole = rows[0]._replace(start=None, end=None, event=False)
+            known[whole] = [row for row in rows if row.labels]
+        else:
+            labelled = {(row.start, row.end) for row in rows if row.labels}
+            places = {(row.start, row.end): row for row in rows}
+            known |= {row: [] for place, row in places.items() if place not in labelled}
+    return known
 
 
 def true_events(rows: list[Entry], duration: float) -> list[Event]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ivtorch.data.clips import Event
 from ivtorch.data.manifest import Entry
-from ivtorch.data.recordings import Audio, list_audio, stream_each
+from ivtorch.data.pieces import stream_each
+from ivtorch.data.recordings import Audio, list_audio
 from ivtorch.detector import Detector
 from ivtorch.inference.scanning import scan_each, tag_each
 from ivtorch.inference.scans import Scan

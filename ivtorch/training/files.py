@@ -89,7 +89,7 @@ def train(
 
 
 def _describe(manifest: Manifest, clips: Clips, task: str) -> None:
-    if manifest.events:
+    if any(entry.event for entry in manifest.entries):
         note("The times mark events: the rest of each recording is background")
     elif any(entry.timed for entry in manifest.entries):
         note("The times cut excerpts: audio outside them is not used")
