@@ -1,8 +1,9 @@
 """Every setting of a model and of its training. The defaults are the `multistream` model."""
 
-from dataclasses import dataclass, field, replace
+import json
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_type_hints
 
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.plugins import class_path
@@ -15,6 +16,23 @@ def _require_positive(config: object, *names: str) -> None:
     for name in names:
         value = getattr(config, name)
         require(value is None or value > 0, f"{name} must be positive, not {value}")
+
+
+def plain(config: Any) -> dict[str, Any]:
+    """A config as nested dicts, lists, numbers and text."""
+    return json.loads(json.dumps(asdict(config), default=str))
+
+
+def from_plain(kind: Any, values: Any) -> Any:
+    """The config of this kind that `plain` described. A config itself is passed through."""
+    kinds = [kind, *get_args(kind), *(x for inner in get_args(kind) for x in get_args(inner))]
+    config: Any = next(filter(is_dataclass, kinds), None)
+    if config and isinstance(values, list):
+        return [from_plain(config, value) for value in values]
+    if config and isinstance(values, dict):
+        hints = get_type_hints(config)
+        return config(**{name: from_plain(hints.get(name), x) for name, x in values.items()})
+    return values
 
 
 @dataclass
@@ -150,7 +168,8 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         self.backend = class_path(self.backend)
-        _require_positive(self, "window", "window_hop", "eta")
+        _require_positive(self, "window", "eta")
+        require(0.005 <= self.window_hop <= 3600, "window_hop must be 0.005 to 3,600 seconds")
         require(4000 <= self.sample_rate <= 384_000, "sample_rate must be 4,000 to 384,000 Hz")
         require(self.streams, "a model needs at least one stream")
         require(0 <= self.words <= 8192, "words must be 0 to 8,192")
@@ -216,12 +235,13 @@ class TuningConfig:
     """End-to-end descent through the UBMs, matrices and back-ends.
 
     Args:
-        epochs: The most to run; 0 leaves the extractor as EM fitted it.
+        epochs: The most that `train` runs, unless the `Trainer` is given its own `max_epochs`.
+            With 0, every stream stays as EM fitted it.
         epoch_clips: An epoch is one pass over the training clips, or this many if that is fewer.
         batch_size: Clips in a step, over all ranks.
         pass_seconds: A rank with more audio in a step works through it in parts, twice. That
             bounds its memory and leaves the gradient exact.
-        patience: Stop after this many epochs without a better validation score.
+        patience: `train` stops tuning on clips after this many epochs without a better score.
         feature_rate: Adam's rate for a feature module that has parameters.
         ubm_rate: Adam's rate for the UBMs.
         matrix_rate: Adam's rate for the matrices.
@@ -251,7 +271,7 @@ class ScenesConfig:
     """How the tracker is trained, on scenes that are mixed afresh for every step.
 
     Args:
-        steps: In all; they are spread over the epochs.
+        steps: In `tuning.epochs` epochs. A `Trainer` that runs more epochs takes more steps.
         batch_size: Scenes in a step, over all ranks.
         seconds: Of a scene.
         locating_steps: Of the small head that first finds the sounds in clips without times.
@@ -284,14 +304,25 @@ class TrainingConfig:
     Args:
         loss: Path of a function of scores and targets, or of a class that makes one.
         loss_args: Its further arguments, or its constructor's.
-        cross_entropy: Weight of the cross-entropy that stays beside the loss after the warm start.
-        warm_steps: Steps of a back-end on fixed vectors with cross-entropy alone.
-        loss_steps: Steps that follow, with the loss.
-        backend_rate: Adam's rate in those steps.
+        loss_weight: Of the loss over clips. A figure of merit is at most 1, and 5 gives it the
+            weight of a few classes' cross-entropy.
+        cross_entropy: Weight of the cross-entropy that stays beside the loss.
+        warm_steps: Steps of the back-ends on cached vectors, in which the objective moves from
+            cross-entropy alone to those weights. Soft F1 saturates from a cold start.
+        loss_steps: Steps on cached vectors that follow, with those weights.
+        backend_rate: The learning rate at the first of all those steps. It falls to zero.
         backend_windows: Back-ends are fitted on clips with up to this many windows in all.
         l2: Penalties on a back-end's weights, to choose from on the validation clips.
         folds: One of this many folds, split by source, is held out for validation.
         background: Whether back-ends also see steady noise, alone and around training clips.
+        refit: Whether `train` ends by fitting the back-ends on the validation clips too.
+        optimizer: Class path of the optimiser.
+        optimizer_args: For its constructor. They replace the rates and decays that are set here.
+        scheduler: Class path of a learning-rate scheduler for the tuning. By default the rates
+            rise briefly, and fall to zero over the second half of the `Trainer`'s epochs.
+        scheduler_args: For its constructor.
+        scheduler_interval: When it steps. One that needs a metric is given `val_loss`.
+        workers: Processes that mix each rank's clips, and again its scenes; null chooses.
         em: The UBMs and matrices.
         tuning: The end-to-end stage.
         scenes: The tracker's training.
@@ -299,6 +330,7 @@ class TrainingConfig:
 
     loss: str = "ivtorch.losses.MFoM"
     loss_args: dict[str, Any] = field(default_factory=dict)
+    loss_weight: float = 5.0
     cross_entropy: float = 1.0
     warm_steps: int = 250
     loss_steps: int = 50
@@ -307,14 +339,24 @@ class TrainingConfig:
     l2: list[float] = field(default_factory=lambda: [3e-4, 3e-3])
     folds: int = 5
     background: bool = True
+    refit: bool = True
+    optimizer: str = "torch.optim.AdamW"
+    optimizer_args: dict[str, Any] = field(default_factory=dict)
+    scheduler: str | None = None
+    scheduler_args: dict[str, Any] = field(default_factory=dict)
+    scheduler_interval: Literal["step", "epoch"] = "epoch"
+    workers: int | None = None
     em: EMConfig = field(default_factory=EMConfig)
     tuning: TuningConfig = field(default_factory=TuningConfig)
     scenes: ScenesConfig = field(default_factory=ScenesConfig)
 
     def __post_init__(self) -> None:
-        self.loss = class_path(self.loss)
+        self.loss, self.optimizer = class_path(self.loss), class_path(self.optimizer)
+        self.scheduler = self.scheduler and class_path(self.scheduler)
+        require(min(self.loss_weight, self.cross_entropy) >= 0, "weights must not be negative")
+        require(0 <= (self.workers or 0) <= 256, "workers must be 0 to 256")
         _require_positive(self, "backend_rate", "backend_windows")
-        require(self.folds >= 2, "folds must be at least 2")
+        require(2 <= self.folds <= 1000, "folds must be 2 to 1,000")
         require(self.l2 and min(self.l2) >= 0, "l2 needs one or more values from zero up")
         steps = (self.warm_steps, self.loss_steps)
         require(min(steps) >= 0 < max(steps), "warm_steps or loss_steps must be positive")

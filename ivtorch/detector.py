@@ -17,6 +17,9 @@ from ivtorch.models.tracker import Tracker
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.waveforms import Waveform
 
+EVENT_PREFIX = "event_"
+"""It begins the names of those validation metrics that are of events, and not of clips."""
+
 
 class Detector(nn.Module):
     """An extractor with a head for whole clips and one for windows, and a tracker for events.
@@ -45,7 +48,8 @@ class Detector(nn.Module):
         self.single_label = config.task == "single-label"
         self.extractor = Extractor(config)
         views: list[View] = ["clip"] if config.window is None else ["clip", "window"]
-        self.heads = nn.ModuleDict({view: self.new_head(view) for view in views})
+        sizes = self.extractor.embedding_size, len(labels)
+        self.heads = nn.ModuleDict({view: Head(view, config, *sizes) for view in views})
         self.tracker = config.tracker and Tracker(config.tracker, config.sample_rate, labels)
         self.register_buffer("fusion", self.even_fusion())
         self.register_buffer("thresholds", torch.zeros(len(labels)))
@@ -61,18 +65,21 @@ class Detector(nn.Module):
         """The weights of the heads, and then of the tracker, before any validation."""
         return torch.tensor([1 / len(self.heads)] * len(self.heads) + [0.5] * bool(self.tracker))
 
-    def new_head(self, view: View) -> Head:
-        return Head(view, self.config, self.extractor.embedding_size, len(self.labels))
-
     def each_head(self) -> list[Head]:
         return cast(list[Head], list(self.heads.values()))
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> Tensor:
         """`(B, S)` → `(B, K)` scores, positive meaning present; differentiable throughout."""
+        return self.fuse(self.opinions(waveforms, lengths).unbind(1)) - self.thresholds
+
+    def opinions(
+        self, waveforms: Tensor, lengths: Tensor | None = None, tracked: bool = True
+    ) -> Tensor:
+        """What `forward` fuses, `(B, parts, K)`: each head's scores, then the tracker's peaks."""
         scores = self.head_scores(self.extractor.embed(waveforms, lengths))
-        if self.tracker:
+        if self.tracker and tracked:
             scores.append(self.tracker.peaks(self.tracker(waveforms, lengths)))
-        return self.fuse(scores) - self.thresholds
+        return torch.stack(scores, 1)
 
     def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         """The scores, on the CPU, of any number of clips of any lengths."""

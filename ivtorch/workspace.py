@@ -2,23 +2,28 @@
 
 import io
 import os
+import re
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from threading import Lock
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from ivtorch.config import MEMORY_GB
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
-from ivtorch.runtime.waveforms import fingerprint
+from ivtorch.runtime.fingerprints import fingerprint, same_signatures, signature
+from ivtorch.runtime.waveforms import Waveform
+
+Value = TypeVar("Value")
 
 _SUFFIX = ".ivtorch"
+_OWN_FILE = re.compile(r"[0-9a-f]{32}[-\w]*\.ivtorch(\.[0-9a-f]{8}\.partial)?")
 
 
 def write_whole(path: Path, contents: bytes | memoryview) -> None:
@@ -48,7 +53,9 @@ def read_tensors(path: Path) -> Any:
 
 
 class Workspace:
-    """Files are named by a fingerprint of all that they depend on, so none can go stale.
+    """Where a job keeps its cache and its progress. A finished model is never kept here.
+
+    Files are named by a key of all that they depend on, so none can go stale.
 
     Args:
         folder: Made when first needed. Without it, a temporary one serves, and nothing resumes.
@@ -58,6 +65,8 @@ class Workspace:
     def __init__(self, folder: str | Path | None = None, memory_gb: float = MEMORY_GB) -> None:
         require(memory_gb >= 0, "memory_gb must not be negative")
         self.folder, self.memory = None if folder is None else Path(folder), memory_gb * 1e9
+        self._checkpoints: list[Path] = []
+        self._open_jobs = 0
 
     @cached_property
     def _temporary(self) -> TemporaryDirectory:
@@ -66,63 +75,82 @@ class Workspace:
     def path(self, key: str) -> Path:
         return (self.folder or Path(self._temporary.name)) / f"{key}{_SUFFIX}"
 
-    def job(self, *inputs: object) -> "Job":
-        """Where the progress of the work that these inputs determine is kept."""
-        return Job(self, fingerprint(inputs) if self.folder else None)
+    def key(self, settings: object, computed: Iterable[Waveform] = ()) -> str:
+        """A name for what follows from these settings and these tensors.
+
+        Another kind of CPU rounds the tensors differently, so they count as the same if they are
+        close to those that the folder last saw with these settings.
+        """
+        if self.folder is None:
+            return uuid.uuid4().hex
+        values = list(computed)
+        name = fingerprint([settings, list(map(len, values))])
+        signatures = torch.tensor(ranks.shared_map(signature, values), dtype=torch.float64)
+        known = self.load(f"{name}-signatures")
+        if known is None or not same_signatures(known, signatures):
+            self.save(f"{name}-signatures", known := signatures)
+        return fingerprint([name, known])
+
+    def save(self, key: str, state: Any) -> None:
+        """The first rank keeps the state for all."""
+        if self.folder and ranks.rank() == 0:
+            write_tensors(self.path(key), state)
+
+    def load(self, key: str) -> Any:
+        """The state last saved, or None."""
+        if self.folder is None:
+            return None
+        path = self.path(key)
+        return ranks.from_first(lambda: torch.load(path, "cpu") if path.exists() else None)
+
+    def checkpoint(self, key: str) -> Path | None:
+        """A place for a `Trainer`'s checkpoint, which lasts until the outermost `job` succeeds."""
+        if self.folder is None:
+            return None
+        self._checkpoints.append(self.path(f"{key}-checkpoint"))
+        return self._checkpoints[-1]
+
+    @contextmanager
+    def job(self) -> Iterator[None]:
+        self._open_jobs += 1
+        try:
+            yield
+        finally:
+            self._open_jobs -= 1
+        if not self._open_jobs:
+            ranks.wait()
+            while self._checkpoints:
+                self._checkpoints.pop().unlink(missing_ok=True)
 
     def clear(self) -> None:
-        """Remove this kind of file, and the folder if that empties it."""
-        ranks.gather(None)
+        """Remove the files that workspaces write, and the folder if that empties it."""
+        ranks.wait()
         if self.folder:
-            for path in self.folder.glob(f"*{_SUFFIX}*"):
-                path.unlink(missing_ok=True)
+            for path in self.folder.glob("*"):
+                if _OWN_FILE.fullmatch(path.name):
+                    path.unlink(missing_ok=True)
             with suppress(OSError):
                 self.folder.rmdir()
 
 
-class Job:
-    """Named states, which the first rank keeps for all."""
+class Store:
+    """Holds values in memory up to a share of the workspace's limit, and the rest on its disk."""
 
-    def __init__(self, workspace: Workspace, key: str | None) -> None:
-        self.workspace, self.key = workspace, key
+    def __init__(self, workspace: Workspace, share: float = 1.0) -> None:
+        self.workspace, self._room, self._lock = workspace, share * workspace.memory, Lock()
 
-    def path(self, name: str) -> Path | None:
-        return self.workspace.path(f"{self.key}-{name}") if self.key else None
+    def has_room(self, size: int) -> bool:
+        """Whether so many bytes more fit in memory. They count as taken from now on."""
+        with self._lock:
+            self._room -= size
+            return self._room >= 0
 
-    def save(self, name: str, state: Any) -> None:
-        if ranks.first() and (path := self.path(name)):
-            write_tensors(path, state)
+    def find(self, key: str) -> Callable[[], Any] | None:
+        """A function that reads the value, if it lies on disk."""
+        return partial(read_tensors, path) if (path := self.workspace.path(key)).exists() else None
 
-    def load(self, name: str) -> Any:
-        """The state last saved, or None."""
-        path = self.path(name)
-        return path and ranks.from_first(lambda: read_tensors(path) if path.exists() else None)
-
-
-Parts = Sequence[tuple[Tensor, ...]]
-
-
-class BatchCache:
-    """Holds results in memory up to the workspace's limit, and the rest on disk."""
-
-    def __init__(self, workspace: Workspace, *settings: object) -> None:
-        self.workspace, self.settings = workspace, fingerprint(settings)
-        self.room = workspace.memory
-        self._has_files = workspace.folder and any(workspace.folder.glob(f"{self.settings}-*"))
-
-    def find(self, inputs: object) -> Callable[[], Parts] | None:
-        """A function that gives the result for these inputs, if an earlier run left it on disk."""
-        if self._has_files and (path := self._path(inputs)).exists():
-            return partial(read_tensors, path)
-        return None
-
-    def hold(self, inputs: object, parts: Parts) -> Callable[[], Parts]:
-        """A function that gives the result back."""
-        self.room -= sum(x.nbytes for part in parts for x in part)
-        if self.room >= 0:
-            return lambda: parts
-        write_tensors(path := self._path(inputs), parts)
+    def on_disk(self, key: str, value: Value) -> Callable[[], Value]:
+        """A function that reads the value back."""
+        if not (path := self.workspace.path(key)).exists():
+            write_tensors(path, value)
         return partial(read_tensors, path)
-
-    def _path(self, inputs: object) -> Path:
-        return self.workspace.path(f"{self.settings}-{fingerprint(inputs)}")

@@ -23,7 +23,7 @@ model:
   tracker: {head_args: {hidden: 16, dilations: [1, 2]}}
 training:
   scenes: {steps: 12, batch_size: 2, seconds: 2.4, locating_steps: 5, head_rate: 0.01}
-  warm_steps: 60
+  warm_steps: 25
   loss_steps: 10
   l2: [0.001]
   em: {ubm_iterations: 4, matrix_iterations: 2, ubm_frames: 20000}

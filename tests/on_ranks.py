@@ -5,9 +5,11 @@ import sys
 from dataclasses import replace
 
 import pytorch_lightning as pl
+import soundfile
 import torch
 from helpers import tiny_config
 
+import ivtorch
 from ivtorch.detector import Detector
 from ivtorch.em import fit_em
 from ivtorch.experiments.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
@@ -28,12 +30,19 @@ def start(*arguments, start=TrackerTraining.start):
     start(*arguments)
 
 
-class FirstStep(pl.Callback):
+class FirstTuningStep(pl.Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        found["gradient"] = torch.cat([p.grad.flatten() for p in module.parameters()])
-        found["extractor"] = {
-            k: x.clone() for k, x in module.detector.extractor.state_dict().items()
-        }
+        if not module.phase:
+            found["gradient"] = torch.cat([p.grad.flatten() for p in module.detector.parameters()])
+            state = module.detector.extractor.state_dict()
+            found["extractor"] = {k: x.clone() for k, x in state.items()}
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer, module):
+        """That is not collective, so the other ranks need not take part."""
+        if trainer.is_global_zero:
+            soundfile.write("quiet.wav", clips.waveforms[0], clips.sample_rate)
+            assert ivtorch.evaluate(module.detector, background="quiet.wav").events
 
 
 def counted(waveform):
@@ -55,21 +64,21 @@ config = tiny_config(
 )
 torch.manual_seed(0)
 detector = Detector(config.model, clips.labels)
-pl.Trainer(
+trainer = pl.Trainer(
     accelerator="cpu",
     devices=int(os.environ.get("WORLD_SIZE", 1)),
     strategy="ddp",
-    max_steps=1,
+    max_epochs=2,
+    num_sanity_val_steps=0,
     logger=False,
     enable_checkpointing=False,
-    callbacks=[FirstStep()],
-).fit(
-    DetectorModule(detector, config.training),
-    datamodule=ClipDataModule(
-        replace(clips, waveforms=list(map(counted, clips.waveforms))), config.training
-    ),
+    callbacks=[FirstTuningStep()],
 )
+module = DetectorModule(detector, config.training)
+counting = replace(clips, waveforms=list(map(counted, clips.waveforms)))
+trainer.fit(module, data := ClipDataModule(counting, config.training))
 found["validation"], found["thresholds"] = detector.validation, detector.thresholds
+found["validated"] = trainer.validate(module, data)[0]
 found["tracks"] = detector.tracker.track_each(clips.waveforms[:1])[0]
 
 # 499 rows, unevenly: with several ranks, the last has none.

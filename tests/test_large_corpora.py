@@ -64,7 +64,7 @@ def fit(clips, monkeypatch, tmp_path):
         config = tiny_config(*options)
         extractor = Extractor(config.model)
         fitting.fit_extractor(extractor, waveforms, config.training.em, workspace=workspace)
-        return extractor.state_dict(), len(computed) - 1
+        return extractor.state_dict(), len(computed) - 2
 
     return fit
 
@@ -74,22 +74,24 @@ def test_the_cache_is_used_until_the_audio_or_the_config_changes(fit, clips):
     from_disk, computed = fit()
     torch.testing.assert_close(from_disk, in_memory, atol=0, rtol=0)
     assert computed == batches == 8
+    # Another kind of CPU rounds differently.
+    assert fit(waveforms=[x * (1 + 1e-6 * torch.randn_like(x)) for x in clips.waveforms])[1] == 0
     assert fit("--training.em.matrix_iterations=3")[1] == 0
     assert fit("--training.em.ubm_iterations=3")[1] == 4
-    assert fit(waveforms=[clips.waveforms[0].flip(0), *clips.waveforms[1:]])[1] == 1 + 4
+    assert fit(waveforms=[clips.waveforms[0].flip(0), *clips.waveforms[1:]])[1] == 8
     assert fit("--model.streams=[{components: 4, rank: 4}]")[1] == 8
 
 
 def test_a_full_disk_leaves_the_cache_usable(fit, monkeypatch, tmp_path):
     def sync(file):
-        if len(list(tmp_path.iterdir())) > 2:
+        if len(list(tmp_path.iterdir())) > 3:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as full:
         full.setattr(os, "fsync", sync)
         with pytest.raises(OSError, match=f"No space left.*{tmp_path.name}"):
             fit()
-    assert [path.suffix for path in tmp_path.iterdir()] == [".ivtorch"] * 2
+    assert [path.suffix for path in tmp_path.iterdir()] == [".ivtorch"] * 3
     state, computed = fit()
     assert computed == 6
     torch.testing.assert_close(state, fit(workspace=None)[0], atol=0, rtol=0)
@@ -110,13 +112,14 @@ def test_a_batch_in_parts_has_the_gradient_of_the_whole_and_keeps_less(clips):
             self.hooks.__exit__()
 
         def on_before_optimizer_step(self, trainer, module, optimizer):
-            self.gradient = torch.cat([p.grad.flatten() for p in module.parameters()])
+            if not module.phase:
+                self.gradient = torch.cat([p.grad.flatten() for p in module.parameters()])
 
     whole, parts = Watch(), Watch()
     for watch, seconds in (whole, 1000), (parts, 100):
         tuning = f"--training.tuning={{batch_size: 80, pass_seconds: {seconds}}}"
-        config = tiny_config(tuning, "--model.tracker=null")
-        options = {"max_steps": 1, "callbacks": [watch], "accelerator": "cpu"}
+        config = tiny_config(tuning, "--model.tracker=null", "--training.refit=false")
+        options = {"max_epochs": 1, "callbacks": [watch], "accelerator": "cpu"}
         fit_detector(clips, config.model, config.training, trainer=options)
     assert relative_error(parts.gradient, whole.gradient) < 1e-4
     assert parts.kept < whole.kept / 100
@@ -156,7 +159,7 @@ def test_a_run_that_is_killed_again_and_again_reaches_the_same_model(manifest, t
         assert done.returncode == (-9 if fatal else 0), done.stderr
         return done.stdout.splitlines().count("call"), done.stderr.splitlines()[-2:]
 
-    steps = "ivtorch.training.module", "DetectorModule._scores"
+    steps = "ivtorch.training.module", "clip_loss"
     uninterrupted = attempt(*steps, 0, "plain")
     # Of the twelve EM iterations, five are done at the first kill. An epoch has three steps.
     attempt("ivtorch.em", "em_step", 6)

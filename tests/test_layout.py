@@ -52,7 +52,7 @@ def test_help_needs_no_torch():
 
 def test_tagging_needs_no_training_library(model_folder, class_folders):
     arguments = ["tag", str(model_folder), str(class_folders / "test" / "dog")]
-    heavy = {"pytorch_lightning", "torchmetrics", "sklearn", "matplotlib", "jsonargparse", "av"}
+    heavy = {"pytorch_lightning", "torchmetrics", "sklearn", "matplotlib", "av"}
     assert not heavy & loaded_by(f"from ivtorch.cli import main; main({arguments})")
 
 

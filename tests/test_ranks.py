@@ -1,5 +1,7 @@
 """Real gloo processes give one process's answer."""
 
+import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +19,13 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 def call(*command, **options):
     command = list(map(str, command))
     return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+def slurm(tasks, task, port=0):
+    values = {"JOB_ID": 1, "NTASKS": tasks, "NNODES": 1, "NODEID": 0, "NODELIST": "127.0.0.1"}
+    values |= {"PROCID": task, "LOCALID": task}
+    ports = {"MASTER_PORT": str(port)} if port else {}
+    return os.environ | {f"SLURM_{name}": str(x) for name, x in values.items()} | ports
 
 
 def on_ranks(count, folder):
@@ -37,8 +46,7 @@ def test_a_plain_trainer_em_losses_metrics_and_baselines_agree(expected, count, 
     results = on_ranks(count, tmp_path)
     loads = [result["loads"] for result in results]
     assert sum(loads) == expected["loads"]
-    # EM has four batches here, so one of three ranks takes two.
-    assert max(loads) < 1.4 * expected["loads"] / count
+    assert max(loads) < 1.05 * expected["loads"] / count
     for found in results:
         for name in (
             "gradient",
@@ -49,7 +57,7 @@ def test_a_plain_trainer_em_losses_metrics_and_baselines_agree(expected, count, 
             "SVMSystem",
         ):
             assert relative_error(found[name], expected[name]) < 0.01, name
-        for name in "extractor", "gmm", "validation":
+        for name in "extractor", "gmm", "validation", "validated":
             torch.testing.assert_close(found[name], expected[name], atol=2e-3, rtol=0)
         for name in "f1", "micro_f1", "average_precision", "eer":
             assert torch.equal(found[name], expected[name])
@@ -57,13 +65,18 @@ def test_a_plain_trainer_em_losses_metrics_and_baselines_agree(expected, count, 
 
 def test_train_on_two_devices_prints_once(class_folders, tiny_yaml, tmp_path):
     arguments = ["train", class_folders / "train", "--config", tiny_yaml, "--out", tmp_path / "two"]
+    arguments += ["--trainer.max_epochs", 2]
     options = ["--devices", 2, "--trainer.accelerator", "cpu", "--memory-gb", 0.001]
-    done = call(sys.executable, "-m", "ivtorch", *arguments, *options)
+    # As one SLURM task, which must start the second rank by itself.
+    done = call(sys.executable, "-m", "ivtorch", *arguments, *options, env=slurm(1, 0))
     assert done.returncode == 0, done.stderr
+    assert "Running on 2 × CPU" in done.stderr
+    assert "tuned; keeping" in done.stderr
     assert (done.stdout.count("macro_f1"), done.stderr.count("27 clips")) == (1, 1)
     assert [path.name for path in tmp_path.iterdir()] == ["two"]
+    resources = ivtorch.Resources(trainer={"max_epochs": 2})
     one, two = (
-        ivtorch.train(class_folders / "train", None, tiny_yaml),
+        ivtorch.train(class_folders / "train", None, tiny_yaml, resources=resources),
         ivtorch.load(tmp_path / "two"),
     )
     probe = torch.randn(2, 16000)
@@ -110,3 +123,32 @@ def test_a_failure_on_one_rank_ends_the_job_with_its_message(class_folders, tmp_
     assert done.stderr.count(f"rank {rank} gives up") == 1
     assert "Traceback" not in done.stderr
     assert not (tmp_path / "model").exists()
+
+
+TERMINATING = """
+import os, signal
+from pytorch_lightning import Callback
+
+class Terminate(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.current_epoch == 1 and trainer.is_global_zero:
+            os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+def test_srun_tasks_work_together_and_a_sigterm_fails_them_all(class_folders, tiny_yaml, tmp_path):
+    (tmp_path / "ending.py").write_text(TERMINATING)
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "ivtorch", "train", class_folders / "train", "--out", "model"]
+    command += ["--config", tiny_yaml, "--trainer.callbacks", "ending.Terminate"]
+    command += ["--trainer.accelerator", "cpu"]
+    options = {"cwd": tmp_path, "stderr": subprocess.PIPE, "text": True}
+    tasks = [subprocess.Popen(command, env=slurm(2, n, port), **options) for n in range(2)]
+    messages = [task.communicate(timeout=200)[1] for task in tasks]
+    assert "Running on 2 × CPU" in messages[0]
+    assert [task.returncode for task in tasks] == [143, 1]
+    assert "Traceback" not in "".join(messages)
+    assert not (tmp_path / "model").exists()
+    assert any((tmp_path / "model.unfinished").glob("*checkpoint*"))

@@ -9,6 +9,7 @@ from helpers import RATE
 from ivtorch.data.audio import resample
 from ivtorch.experiments.coughs import CoughsConfig, CoughTest
 from ivtorch.experiments.soundscape_test import SoundscapesConfig, SoundscapeTest
+from ivtorch.models import fitting
 from ivtorch.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
@@ -147,3 +148,18 @@ def test_coughs_reads_its_tables_and_the_published_layout_alike(recipe, bank):
     assert [len(x.events) for x in one.recordings] == [0, 1, 1]
     assert one.conditions["timed"].events == other.conditions["timed"].events
     assert other.conditions["clips"].events == [None] * 9
+
+
+def test_a_recipe_compares_several_parts_on_one_extractor_and_tracker(recipe, monkeypatch):
+    fits, fit = [], fitting._hold
+    monkeypatch.setattr(fitting, "_hold", lambda *x: fits.append(x[-1]) or fit(*x))
+    rows = recipe(
+        *("mixed_snr.py", "--segments", 60, "--snrs", "[10]", "--systems", "[]"),
+        *("--backend", "ivtorch.backends.Cosine", "--backend", "ivtorch.backends.MLP"),
+        *("--losses", "[ivtorch.losses.DetectionCost]"),
+        *("--variants", "{narrow: {head_args: {hidden: 4}}}"),
+    )
+    systems = [row["system"] for row in rows if row["metric"] == "macro_f1"]
+    assert systems == ["narrow", "Cosine", "MLP", "DetectionCost"]
+    # One extractor, and a tracker for the back-ends, for the loss and for the frame head.
+    assert fits.count("Features") == 1 + 3

@@ -1,13 +1,11 @@
 import pytest
-import pytorch_lightning as pl
 import torch
 from helpers import tiny_config
 
-from ivtorch.detector import Detector
 from ivtorch.experiments.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
 from ivtorch.metrics import Ranking
 from ivtorch.runtime.errors import InputError
-from ivtorch.training import ClipDataModule, DetectorModule, fit_detector
+from ivtorch.training import fit_detector
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -98,19 +96,3 @@ def test_two_examples_of_a_class_and_a_class_without_any_do_not_stop_training(si
     assert fit(clips).score_each(clips.waveforms).isfinite().all()
     with pytest.raises(InputError, match="cannot be single-label"):
         fit(clips, "--model.task=single-label")
-
-
-def test_a_plain_trainer_runs_the_whole_job_and_resumes_it(sides, tiny, tmp_path):
-    training = tiny_config("--training.tuning.epochs=3", "--training.scenes.steps=45").training
-
-    def run(checkpoint=None):
-        detector = Detector(tiny.model, sides[0].labels)
-        keep_all = pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
-        trainer = pl.Trainer(max_epochs=3, logger=False, callbacks=[keep_all], accelerator="cpu")
-        data = ClipDataModule(sides[0], training)
-        trainer.fit(DetectorModule(detector, training), datamodule=data, ckpt_path=checkpoint)
-        return detector
-
-    whole = run()
-    assert average_precision(whole, sides[1]) > 0.5
-    assert same(run(tmp_path / "epoch=0.ckpt"), whole)

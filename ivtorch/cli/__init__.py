@@ -5,14 +5,15 @@ import sys
 from collections.abc import Sequence
 
 from ivtorch.cli.options import parse_options
-from ivtorch.runtime.errors import clean_exit
+from ivtorch.runtime.errors import clean_exit, require
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = parse_options(sys.argv[1:] if arguments is None else arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     with clean_exit():
+        require(sys.stdout, "standard output is closed, so results have nowhere to go")
+        command, options = parse_options(sys.argv[1:] if arguments is None else arguments)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         from ivtorch.cli import commands
 
-        getattr(commands, options.command.replace("-", "_"))(options)
+        getattr(commands, command.replace("-", "_"))(options)

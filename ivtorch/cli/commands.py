@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 
 import ivtorch
-from ivtorch.config import Resources
 from ivtorch.data.pieces import stream_each
+from ivtorch.detector import EVENT_PREFIX
 from ivtorch.report.output import claim_folder, unused_path
 from ivtorch.report.text import print_table, printable, write_rows
 from ivtorch.report.vectors import claim_vector_file, write_vectors
@@ -19,15 +19,14 @@ from ivtorch.runtime.progress import note
 
 
 def train(options: Namespace) -> None:
-    from ivtorch.runtime.parsing import parse_config
-
-    config, _ = parse_config(ivtorch.DetectorConfig, options.configs + options.settings)
+    config = options.settings
+    config.model.task = options.task or config.model.task
     require(
         options.extractor or not options.features,
         "--features is for loading a model; a new stream is named in model.streams",
     )
     detector = ivtorch.train(
-        options.data,
+        options.data[0],
         options.out,
         config,
         options.seed,
@@ -39,12 +38,12 @@ def train(options: Namespace) -> None:
         skip_bad=options.skip_bad,
         root=options.root,
         timing=options.timing,
-        resources=parse_config(Resources, options.resources)[0],
+        resources=options.resources,
     )
     figures = detector.validation.items()
-    of_clips = [row for row in figures if not row[0].startswith("event_")]
+    of_clips = [row for row in figures if not row[0].startswith(EVENT_PREFIX)]
     of_events = [
-        (name.removeprefix("event_"), x) for name, x in figures if name.startswith("event_")
+        (name.removeprefix(EVENT_PREFIX), x) for name, x in figures if name.startswith(EVENT_PREFIX)
     ]
     if of_clips:
         print_table(f"Validation clips, {detector.config.task}", ["metric", "value"], of_clips)
@@ -64,7 +63,7 @@ def tag(options: Namespace) -> None:
 
 
 def detect(options: Namespace) -> None:
-    detector, named = _load(options), dict(options.threshold)
+    detector, named = _load(options), dict(map(_threshold, options.threshold))
     thresholds = (dict.fromkeys(detector.labels, named.pop("")) if "" in named else {}) | named
     for folder in filter(None, (options.audacity, options.plot)):
         claim_folder(folder, [])
@@ -100,7 +99,7 @@ def embed(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     ivtorch.evaluate(
         _load(options),
-        options.data,
+        options.data and options.data[0],
         options.out,
         options.skip_bad,
         options.root,
@@ -118,6 +117,14 @@ def score_med(options: Namespace) -> None:
 
     tables = options.ref, options.trials, options.detections, options.thresholds
     med_scoring.print_nist_table(med_scoring.score_med(*tables))
+
+
+def _threshold(text: str) -> tuple[str, float]:
+    label, _, score = text.rpartition("=")
+    try:
+        return label, float(score)
+    except ValueError:
+        raise InputError(f"--threshold {text}: {score!r} is not a number") from None
 
 
 def _load(options: Namespace) -> "ivtorch.Detector":

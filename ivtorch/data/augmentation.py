@@ -38,6 +38,11 @@ def augment(
     return _deferred(length, make, [*key, 2]), clips.targets[parts].amax(0)
 
 
+def noise_clip(length: int, rate: int, key: Sequence[int]) -> Deferred:
+    """Steady noise, which the key determines."""
+    return _deferred(length, partial(_steady_noise, length, rate), [*key, 6])
+
+
 def background_clips(clips: Clips, seconds: float, seed: int) -> Clips:
     """Unlabelled steady noise and silence, and training clips that sound somewhere in the like.
 

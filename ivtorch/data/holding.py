@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ivtorch.data.audio import RawFormat, read_audio
 from ivtorch.runtime import ranks
-from ivtorch.runtime.waveforms import Deferred, Waveform, fingerprint
+from ivtorch.runtime.fingerprints import fingerprint, signature
+from ivtorch.runtime.waveforms import Deferred, Waveform
 from ivtorch.workspace import Workspace, read_tensors, write_tensors
 
 
@@ -42,7 +43,7 @@ class AudioHolder:
                 write_tensors(decoded, recording)
             read = partial(read_tensors, decoded)
         return [
-            Deferred(len(clip), partial(_stretch, read, *stretch), fingerprint(clip))
+            Deferred(len(clip), partial(_stretch, read, *stretch), signature(clip))
             for clip, stretch in zip(clips, stretches, strict=True)
         ]
 

@@ -1,7 +1,7 @@
 """Scenes: the user's sounds, laid into backgrounds at known times.
 
 A detector has to be trained on what it will hear: sounds that begin and end anywhere, overlap,
-and lie among others of no class. The work is done in NumPy, in threads that run ahead.
+and lie among others of no class. The work is done in NumPy.
 """
 
 from collections.abc import Sequence

@@ -1,10 +1,13 @@
 """What every recipe does around its experiment: config, ranks, results folder, resuming."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import TypeVar, cast
+
+import torch
 
 from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
@@ -14,10 +17,10 @@ from ivtorch.report.output import claim_folder, unused_path
 from ivtorch.report.results import SUMMARY, Results
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import clean_exit, require
-from ivtorch.runtime.parsing import recipe_config
+from ivtorch.runtime.parsing import parse_config
 from ivtorch.runtime.progress import note
 from ivtorch.runtime.waveforms import Waveform
-from ivtorch.training.launch import Machine, launched
+from ivtorch.training.launch import launched
 from ivtorch.workspace import Workspace, write_whole
 
 Config = TypeVar("Config", bound=SystemsConfig)
@@ -26,8 +29,10 @@ Config = TypeVar("Config", bound=SystemsConfig)
 class Run:
     """One run of a recipe. Its folder is made by `begin`, once the input has proved usable."""
 
-    def __init__(self, name: str, config: SystemsConfig, resolved: str, machine: Machine) -> None:
-        self.config, self.resolved, self.machine = config, resolved, machine
+    def __init__(
+        self, name: str, config: SystemsConfig, resolved: str, device: torch.device
+    ) -> None:
+        self.config, self.resolved, self.device = config, resolved, device
         self.out = config.out or ranks.from_first(lambda: unused_path(Path("results", name)))
         self.workspace = Workspace(config.work or self.out / "unfinished", config.memory_gb)
         self.results = Results()
@@ -49,7 +54,7 @@ class Run:
         ranks.from_first(claim)
 
     def systems(self, clips: Clips, ubm_waveforms: Sequence[Waveform] | None = None) -> Systems:
-        return Systems(self.config, clips, ubm_waveforms, self.machine, self.workspace)
+        return Systems(self.config, clips, ubm_waveforms, self.device, self.workspace)
 
     def fit_each(
         self, systems: Systems, condition: str, metric: str
@@ -66,9 +71,7 @@ class Run:
 
     def compare_detectors(self, test: DetectionTest, shown: Sequence[str]) -> None:
         """Train each system in each condition, measure it, and draw its worst recording."""
-        others = [
-            name for name in self.config.systems if name != "multistream" and "mfom" not in name
-        ]
+        others = [name for name in self.config.systems if name not in self.config.detectors()]
         require(not others, f"{', '.join(others)}: cannot time events")
         plots: dict[tuple[str, str], str] = {
             x: "worst_{}_{}.png".format(*x) for x in product(self.config.systems, test.conditions)
@@ -86,6 +89,14 @@ class Run:
         self.results.write(self.out / "results.csv")
 
 
+def recipe_config(
+    kind: type[Config], defaults: Path, description: str | None
+) -> tuple[Config, str]:
+    """The command line over the defaults file, and the result as YAML."""
+    arguments = [f"--config={defaults}", *sys.argv[1:]]
+    return parse_config(kind, arguments, description, ["--backend", "--frame_head"])
+
+
 def run_recipe(
     kind: type[Config], defaults: Path, description: str | None, main: Callable[[Config, Run], None]
 ) -> None:
@@ -93,8 +104,9 @@ def run_recipe(
     with clean_exit():
         config, resolved = recipe_config(kind, defaults, description)
         config.check()
-        with launched(config.trainer_arguments()) as machine:
-            run = Run(defaults.stem, config, resolved, machine)
-            main(config, run)
+        with launched(config.trainer_arguments()) as device:
+            run = Run(defaults.stem, config, resolved, device)
+            with run.workspace.job():
+                main(config, run)
             Workspace(run.out / "unfinished").clear()
             note(f"Wrote {run.out}")

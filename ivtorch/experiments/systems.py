@@ -1,11 +1,13 @@
 """The systems that recipes compare, by name."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
 from ivtorch.config import DetectorConfig, Resources
@@ -25,30 +27,54 @@ from ivtorch.experiments.baselines import (
 from ivtorch.functional.randomness import seeded
 from ivtorch.models import Extractor
 from ivtorch.models.fitting import fit_extractor
+from ivtorch.models.tracker import Tracker
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.fit import check_config, fit_detector
-from ivtorch.training.launch import Machine
 from ivtorch.workspace import Workspace
 
-SystemName = Literal[
-    "hmm",
-    "svm-linear",
-    "svm-gaussian",
-    "mfom",
-    "mfom-gaussian",
-    "mfom-end-to-end",
-    "multistream",
-    "gmm-ubm",
-    "forest",
-    "ivector-plda",
-    "fusion",
-]
+SystemName = str
+_BASELINES = ("hmm", "svm-linear", "svm-gaussian", "gmm-ubm", "forest", "ivector-plda", "fusion")
 
 
 class System(Protocol):
     def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         """`(N, K)`, positive meaning present."""
+
+
+@dataclass
+class Variant:
+    """A system of your own: a built-in one with other parts.
+
+    Args:
+        of: The system that it is a variant of.
+        backend: A back-end's class path.
+        backend_args: For its constructor.
+        loss: The path of a loss.
+        loss_args: Its further arguments.
+        frame_head: A frame head's class path.
+        head_args: For its constructor.
+    """
+
+    of: Literal["mfom", "mfom-end-to-end", "multistream"] = "multistream"
+    backend: str | None = None
+    backend_args: dict[str, Any] = field(default_factory=dict)
+    loss: str | None = None
+    loss_args: dict[str, Any] = field(default_factory=dict)
+    frame_head: str | None = None
+    head_args: dict[str, Any] = field(default_factory=dict)
+
+    def applied_to(self, config: DetectorConfig) -> DetectorConfig:
+        """A new part takes none of the old part's arguments."""
+        model, training = config.with_frame_head(self.frame_head).model, config.training
+        if self.backend or self.backend_args:
+            backend = self.backend or model.backend
+            model = replace(model, backend=backend, backend_args=self.backend_args)
+        if model.tracker and (self.frame_head or self.head_args):
+            model = replace(model, tracker=replace(model.tracker, head_args=self.head_args))
+        if self.loss or self.loss_args:
+            training = replace(training, loss=self.loss or training.loss, loss_args=self.loss_args)
+        return DetectorConfig(model, training)
 
 
 @dataclass
@@ -60,6 +86,11 @@ class SystemsConfig(Resources):
         seed: Of everything random.
         backend: A back-end's class path, for `mfom`, `mfom-end-to-end` and `multistream`.
         frame_head: A frame head's class path, for `multistream`.
+        backends: Back-ends to compare, each as a system with the name of its class.
+        losses: Losses to compare, likewise.
+        frame_heads: Frame heads to compare, likewise.
+        variants_of: The system in which those are compared.
+        variants: Further systems by name, each with any parts and their arguments.
         out: The results folder; by default a new one under `results/`.
         paper: The extractor of all but `multistream`, and the training of the `mfom` systems.
         multistream: The default model.
@@ -74,6 +105,11 @@ class SystemsConfig(Resources):
     seed: int = 0
     backend: str | None = None
     frame_head: str | None = None
+    backends: list[str] = field(default_factory=list)
+    losses: list[str] = field(default_factory=list)
+    frame_heads: list[str] = field(default_factory=list)
+    variants_of: Literal["mfom", "mfom-end-to-end", "multistream"] = "multistream"
+    variants: dict[str, Variant] = field(default_factory=dict)
     out: Path | None = None
     paper: DetectorConfig = field(default_factory=DetectorConfig)
     multistream: DetectorConfig = field(default_factory=DetectorConfig)
@@ -83,25 +119,65 @@ class SystemsConfig(Resources):
     plda: PLDAConfig = field(default_factory=PLDAConfig)
     relevance: float = 16.0
 
+    def __post_init__(self) -> None:
+        parts = {"backend": self.backends, "loss": self.losses, "frame_head": self.frame_heads}
+        paths = [(kind, path) for kind, some in parts.items() for path in some]
+        names = [path.rpartition(".")[2] for _, path in paths]
+        self._own = self.variants | {
+            name if names.count(name) == 1 else path: Variant(self.variants_of, **{kind: path})  # type: ignore[arg-type]
+            for name, (kind, path) in zip(names, paths, strict=True)
+        }
+        for name in self._own:
+            require(re.fullmatch(r"\w[\w.+-]*", name), f"a system cannot be named {name!r}")
+            built_in = name in _BASELINES or name.startswith("mfom") or name == "multistream"
+            require(not built_in, f"{name} is a built-in system: give yours another name")
+        self.systems = [*self.systems, *(name for name in self._own if name not in self.systems)]
+
+    def detectors(self) -> dict[SystemName, DetectorConfig]:
+        """The config of every system that is a `Detector`."""
+        tuned = self.paper.with_backend(self.backend)
+        tuning = replace(tuned.training.tuning, epochs=0)
+        frozen = replace(tuned, training=replace(tuned.training, tuning=tuning))
+        multistream = self.multistream.with_backend(self.backend).with_frame_head(self.frame_head)
+        configs = {"mfom": frozen, "mfom-end-to-end": tuned, "multistream": multistream}
+        kernel = {"mfom-gaussian": Variant("mfom", "ivtorch.backends.GaussianKernel")}
+        return configs | {k: x.applied_to(configs[x.of]) for k, x in (kernel | self._own).items()}
+
+    def is_from_a_paper(self, name: SystemName) -> bool:
+        return (self._own[name].of if name in self._own else name) != "multistream"
+
     def check(self) -> None:
         """Refuse a wrong setting before any work."""
         require(self.systems, "name at least one system")
         require(len(set(self.systems)) == len(self.systems), "a system is named twice")
         require("fusion" not in self.systems, "fusion is a system of recipes/med_videos.py only")
         require(0 <= self.seed < 2**32 and self.relevance > 0, "need seed ≥ 0 and relevance > 0")
-        for config in (self.paper, self.multistream.with_frame_head(self.frame_head)):
-            check_config(config.with_backend(self.backend))
+        detectors = self.detectors()
+        for name in self.systems:
+            known = [*_BASELINES, *detectors]
+            require(name in known, f"there is no system {name!r}, only {', '.join(known)}")
+            if name in detectors:
+                check_config(detectors[name])
 
 
 @dataclass
 class Systems:
-    """Fits systems to one training set, on all ranks. Those from a paper share one extractor."""
+    """Fits systems to one training set, on all ranks.
+
+    Those from a paper share one extractor, and so do `multistream` and its variants. Each tunes
+    a copy. Variants that differ only in their back-end share a tracker too.
+    """
 
     config: SystemsConfig
     clips: Clips
     ubm_waveforms: Sequence[Waveform] | None
-    machine: Machine
+    device: torch.device
     workspace: Workspace
+    _trackers: dict[str, Tracker | None] = field(default_factory=dict)
+
+    @cached_property
+    def _multistream_extractor(self) -> Extractor:
+        return self._fit_extractor(self.config.multistream)
 
     @cached_property
     def _paper_extractor(self) -> Extractor:
@@ -110,7 +186,7 @@ class Systems:
     def _new_extractor(self, config: DetectorConfig) -> Extractor:
         with seeded(self.config.seed):
             extractor = Extractor(replace(config.model, sample_rate=self.clips.sample_rate))
-        return extractor.eval().to(self.machine.device)
+        return extractor.eval().to(self.device)
 
     def _fit_extractor(self, config: DetectorConfig) -> Extractor:
         extractor, em, seed = self._new_extractor(config), config.training.em, self.config.seed
@@ -132,29 +208,23 @@ class Systems:
             kernel: Literal["linear", "gaussian"] = "linear" if name == "svm-linear" else "gaussian"
             embed = self._paper_extractor.extract_each
             return SVMSystem(embed, kernel, config.svm, config.seed).fit(clips)
-        return self._fit_detector(name).to(self.machine.device)
+        return self._fit_detector(name).to(self.device)
 
     def _fit_detector(self, name: SystemName) -> Detector:
-        config = self.config
-        if name == "multistream":
-            chosen = config.multistream.with_backend(config.backend).with_frame_head(
-                config.frame_head
-            )
-            extractor = self._fit_extractor(chosen) if self.ubm_waveforms else None
-        else:
-            chosen, extractor = config.paper.with_backend(config.backend), self._paper_extractor
-        model, training = chosen.model, chosen.training
-        if name == "mfom-gaussian":
-            model = replace(model, backend="ivtorch.backends.GaussianKernel", backend_args={})
-        if name in ("mfom", "mfom-gaussian"):
-            training = replace(training, tuning=replace(training.tuning, epochs=0))
-        return fit_detector(
+        config, chosen = self.config, self.config.detectors()[name]
+        from_a_paper = config.is_from_a_paper(name)
+        extractor = self._paper_extractor if from_a_paper else self._multistream_extractor
+        key = repr([chosen.model.settled_tracker(), chosen.training])
+        detector = fit_detector(
             self.clips,
-            model,
-            training,
+            chosen.model,
+            chosen.training,
             config.seed,
             extractor,
             (),
-            self.machine.trainer,
+            config.trainer_arguments(),
             self.workspace,
+            self._trackers.get(key),
         )
+        self._trackers[key] = detector.tracker
+        return detector

@@ -1,6 +1,7 @@
 """Clips of any lengths, as padded batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ivtorch.runtime.progress import track
 from ivtorch.runtime.waveforms import Waveform, load_ahead
+
+Row = TypeVar("Row")
 
 # About 32 clips of 5 s at 16 kHz.
 _BATCH_SAMPLES = 2_600_000
@@ -54,12 +57,12 @@ def padded_batches(
 
 
 def map_batches(
-    function: Callable[[Tensor, Tensor], Iterable[Tensor]],
+    function: Callable[[Tensor, Tensor], Iterable[Row]],
     clips: Sequence[Waveform],
     device: torch.device | None = None,
-) -> list[Tensor]:
+) -> list[Row]:
     """Each clip's row of `function(values, lengths)`, which is given padded batches."""
-    rows: dict[int, Tensor] = {}
+    rows: dict[int, Row] = {}
     for batch, values, lengths in padded_batches(clips, device, "Clips"):
         rows |= zip(batch, function(values, lengths), strict=True)
     return [rows[index] for index in range(len(clips))]

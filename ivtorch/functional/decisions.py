@@ -45,7 +45,7 @@ def fit_thresholds(scores: Tensor, targets: Tensor) -> Tensor:
     F1 is smoothed, so a threshold lands inside a gap and not beside one lucky clip. Each class's
     is then drawn towards the best shared one, the more the fewer positives the class has.
     """
-    scores, targets = scores.double().cpu(), targets.double().cpu()
+    scores, targets = scores.cpu().double(), targets.cpu().double()
     width = 0.5 * scores.std(0, correction=0).mean().clamp(min=1e-6) / len(scores) ** 0.25
     candidates = torch.linspace(float(scores.min() - width), float(scores.max() + width), 400)
     merits = torch.stack(

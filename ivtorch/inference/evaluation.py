@@ -7,12 +7,13 @@ from pathlib import Path
 from ivtorch.data.manifest import Manifest, Timing, list_labelled
 from ivtorch.data.recordings import Audio, with_background
 from ivtorch.data.tables import distinct_labels
-from ivtorch.detector import Detector
+from ivtorch.detector import EVENT_PREFIX, Detector
 from ivtorch.inference import clip_evaluation, event_evaluation
 from ivtorch.inference.clip_evaluation import ClipEvaluation, evaluate_clips
 from ivtorch.inference.event_evaluation import EventEvaluation, evaluate_events, known_recordings
 from ivtorch.inference.saving import require_free, save
 from ivtorch.report.output import claim_folder
+from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.progress import note
 
@@ -35,6 +36,7 @@ class Evaluation(ClipEvaluation):
             self.events.write(folder)
 
 
+@ranks.alone()
 def evaluate(
     detector: Detector,
     data: str | Path | None = None,
@@ -113,7 +115,7 @@ def _save_with_thresholds(
     changed.event_thresholds.copy_(thresholds)
     # The validation's event figures were those of the old thresholds.
     changed.validation = {
-        k: x for k, x in detector.validation.items() if not k.startswith("event_")
+        k: x for k, x in detector.validation.items() if not k.startswith(EVENT_PREFIX)
     }
     save(changed, folder)
     figures = {name: float(x[1]) for name, x in events.timeline.figures(thresholds).items()}

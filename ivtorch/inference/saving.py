@@ -50,7 +50,7 @@ def require_free(folder: Path) -> None:
         f"{folder} already exists and is not an empty folder: name a new one",
     )
     require(
-        place != Path.cwd() and not place.is_mount(),
+        place != Path.cwd() and not os.path.ismount(place),
         f"{folder} cannot be replaced in one step: name a new folder inside it",
     )
     parent = next(parent for parent in place.parents if parent.exists())

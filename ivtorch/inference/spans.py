@@ -10,6 +10,8 @@ from ivtorch.data.activity import runs
 from ivtorch.data.clips import Event
 from ivtorch.detector import Detector
 from ivtorch.inference.scans import Scan
+from ivtorch.models.extractor import embed_clips
+from ivtorch.runtime import ranks
 
 # A window belongs to an event if its score is within this share of its span's best,
 # or within the least drop of it.
@@ -47,7 +49,8 @@ class SpanScanner:
     def score(self, spans: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Each span's scores `(K,)`, and how far its windows stand out `(W, K)`."""
         detector = self.detector
-        embeddings = detector.extractor.embed_each(spans)
+        with ranks.alone():
+            embeddings = embed_clips(detector.extractor, spans)
         pooled, by_window = zip(
             *(head.score(head.inputs(embeddings)) for head in detector.each_head()), strict=True
         )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ivtorch.config import ModelConfig
 from ivtorch.features.mel import compute_each
-from ivtorch.functional.batches import padded_batches
+from ivtorch.functional.batches import map_batches, padded_batches
 from ivtorch.functional.blocks import Runs, ragged_range, starts_of
 from ivtorch.models.gmm import Statistics
 from ivtorch.models.stream import Stream, occupancy
@@ -39,6 +39,11 @@ class Embeddings(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Embeddings":
         return Embeddings(self.clips.to(device), self.windows.to(device), self.window_counts)
+
+    def each(self) -> list["Embeddings"]:
+        """One for each clip."""
+        windows = self.windows.split(self.window_counts.tolist())
+        return list(map(Embeddings, self.clips.split(1), windows, self.window_counts.split(1)))
 
     @staticmethod
     def join(parts: Sequence["Embeddings"]) -> "Embeddings":
@@ -96,20 +101,6 @@ class Extractor(nn.Module):
         vectors = self.vectors(self.align(waveforms, lengths, runs), self.config.occupancy)
         return Embeddings(vectors[: len(lengths)], vectors[len(lengths) :], window_counts)
 
-    def embed_each(self, waveforms: Sequence[Waveform]) -> Embeddings:
-        """`embed` for any number of clips of any lengths, in batches that waste little padding."""
-        parts, order = [], []
-        for batch, padded, lengths in padded_batches(waveforms, self.device, "Extracting"):
-            parts.append(self.embed(padded, lengths))
-            order += batch
-        return Embeddings.join(parts).select(torch.tensor(order).argsort())
-
-    def embed_shared(self, waveforms: Sequence[Waveform]) -> Embeddings:
-        """`embed_each`, called alike on every rank, which share the work."""
-        with self.unchanged():
-            parts, places = ranks.in_shares(lambda mine: self.embed_each(mine).to("cpu"), waveforms)
-        return (Embeddings.join(parts).select(places) if parts[1:] else parts[0]).to(self.device)
-
     def runs(self, lengths: Tensor) -> tuple[Runs | None, Tensor]:
         """The whole clips followed by their windows, and how many windows each has."""
         if self.config.window is None:
@@ -134,6 +125,17 @@ class Extractor(nn.Module):
             if with_occupancy:
                 occupancies.append(occupancy(statistics.counts))
         return torch.cat(ivectors + occupancies, 1)
+
+
+def embed_clips(extractor: Extractor, waveforms: Sequence[Waveform]) -> Embeddings:
+    """The embeddings of any clips, without gradients. Ranks share the work."""
+
+    def embed(mine: Sequence[Waveform]) -> list[Embeddings]:
+        return map_batches(lambda *x: extractor.embed(*x).to("cpu").each(), mine, extractor.device)
+
+    with extractor.unchanged():
+        parts, places = ranks.in_shares(lambda mine: Embeddings.join(embed(mine)), waveforms)
+    return (Embeddings.join(parts).select(places) if parts[1:] else parts[0]).to(extractor.device)
 
 
 def checked_lengths(waveforms: Tensor, lengths: Tensor | None) -> Tensor:

@@ -18,12 +18,19 @@ from ivtorch.models.extractor import Extractor
 from ivtorch.models.gmm import Statistics
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
+from ivtorch.runtime.fingerprints import fingerprint
 from ivtorch.runtime.progress import track
 from ivtorch.runtime.waveforms import Waveform, load_ahead
-from ivtorch.workspace import BatchCache, Job, Parts, Workspace
+from ivtorch.workspace import Store, Workspace
 
 # An E-step has costs of its own, so small batches are joined up to this many values.
 _JOINED_FRAMES, _JOINED_STATISTICS = 2**20, 2**23
+
+
+Parts = Sequence[tuple[Tensor, ...]]
+"""What each stream makes of one batch of clips."""
+Report = Callable[[str, list[float]], None]
+"""Is given a model's name, such as `ubm_0`, and the objective of each of its iterations."""
 
 
 @torch.no_grad()
@@ -34,6 +41,7 @@ def fit_extractor(
     seed: int = 0,
     ubm_waveforms: Sequence[Waveform] | None = None,
     workspace: Workspace | None = None,
+    report: Report = lambda name, objectives: None,
 ) -> None:
     """Fit whatever EM has not yet fitted. The UBMs use `ubm_waveforms` if there are any.
 
@@ -44,25 +52,47 @@ def fit_extractor(
     for_ubms, for_matrices = (
         _sample(x, config, seed) for x in (ubm_waveforms or waveforms, waveforms)
     )
-    settings = (_identity(extractor), config.windows_per_clip, seed)
-    job = workspace.job(settings, config, extractor.state_dict(), for_ubms, for_matrices)
-    ubms, matrices = [s.ubm for s in extractor], [s.variability for s in extractor]
 
-    if _resume(job, "ubm", ubms) < config.ubm_iterations:
-        most = config.ubm_frames and math.ceil(config.ubm_frames / len(for_ubms))
-        cache = BatchCache(workspace, "frames", settings, most)
-        held = _hold(
-            cache, extractor, for_ubms, partial(_frames, extractor, most, seed), "Features"
-        )
-        frames = _Batches(held, extractor.device, lambda values: values, _JOINED_FRAMES)
-        _fit(job, "ubm", ubms, frames, config.ubm_iterations, seed)
-        del held, frames
-    if _resume(job, "matrix", matrices) < config.matrix_iterations:
-        cache = BatchCache(workspace, "statistics", settings, [ubm.state_dict() for ubm in ubms])
+    def fit(
+        name: str,
+        models: Sequence[EMModel],
+        iterations: int,
+        key: str,
+        measure: Callable[[], "_Batches"],
+    ) -> None:
+        keys = [f"{key}-{name}-{number}-of-{iterations}" for number in range(len(models))]
+        for model, own in zip(models, keys, strict=True):
+            if state := workspace.load(own):
+                model.load_state_dict(state)
+        if min(int(model.em_iterations) for model in models) < iterations:
+            batches = measure()
+            for number, model in enumerate(track(models, f"Fitting each {name}")):
+                batches.stream, keep = number, partial(workspace.save, keys[number])
+                report(f"{name}_{number}", fit_em(model, batches, iterations, seed + number, keep))
+
+    def key(setting: object, clips: Sequence[Waveform]) -> str:
+        model = extractor.config
+        settings = [model.streams, model.sample_rate, model.window, model.window_hop, setting, seed]
+        state = [x.flatten().cpu() for x in extractor.state_dict().values()]
+        return workspace.key(settings, [*_probe(extractor), *state, *clips])
+
+    most = config.ubm_frames and math.ceil(config.ubm_frames / len(for_ubms))
+
+    def frames() -> _Batches:
+        measure = partial(_frames, extractor, most, seed)
+        held = _hold(workspace, ubm_key, extractor, for_ubms, measure, "Features")
+        return _Batches(held, extractor.device, lambda values: values, _JOINED_FRAMES)
+
+    def statistics() -> _Batches:
         measure = partial(_statistics, extractor, config.windows_per_clip, seed)
-        held = _hold(cache, extractor, for_matrices, measure, "Statistics")
-        statistics = _Batches(held, extractor.device, Statistics, _JOINED_STATISTICS)
-        _fit(job, "matrix", matrices, statistics, config.matrix_iterations, seed)
+        held = _hold(workspace, matrix_key, extractor, for_matrices, measure, "Statistics")
+        return _Batches(held, extractor.device, Statistics, _JOINED_STATISTICS)
+
+    ubm_key = key(["frames", most], for_ubms)
+    fit("ubm", [s.ubm for s in extractor], config.ubm_iterations, ubm_key, frames)
+    matrix_key = key(["statistics", config.windows_per_clip], for_matrices)
+    matrices = [stream.variability for stream in extractor]
+    fit("matrix", matrices, config.matrix_iterations, matrix_key, statistics)
 
 
 def _sample(waveforms: Sequence[Waveform], config: EMConfig, seed: int) -> list[Waveform]:
@@ -70,46 +100,38 @@ def _sample(waveforms: Sequence[Waveform], config: EMConfig, seed: int) -> list[
     return [waveforms[index] for index in sorted(chosen)]
 
 
-def _identity(extractor: Extractor) -> list[object]:
-    """What the features depend on. Those of a probe also show a change in a user's own code."""
-    config = extractor.config
-    probe = torch.randn(config.sample_rate, generator=torch.Generator().manual_seed(0))
-    features = list(extractor.features(*pad([probe], extractor.device)))
-    return [config.streams, config.sample_rate, config.window, config.window_hop, features]
-
-
-def _resume(job: Job, name: str, models: Sequence[EMModel]) -> int:
-    """Take up any saved progress. Returns the fewest iterations that a model has had."""
-    for number, model in enumerate(models):
-        if state := job.load(f"{name}-{number}"):
-            model.load_state_dict(state)
-    return min(int(model.em_iterations) for model in models)
-
-
-def _fit(
-    job: Job, name: str, models: Sequence[EMModel], batches: "_Batches", iterations: int, seed: int
-) -> None:
-    for number, model in enumerate(track(models, f"Fitting each {name}")):
-        batches.stream = number
-        fit_em(model, batches, iterations, seed + number, partial(job.save, f"{name}-{number}"))
+def _probe(extractor: Extractor) -> list[Tensor]:
+    """The features of a fixed sound, which show a change in a user's own code."""
+    sound = torch.randn(extractor.config.sample_rate, generator=torch.Generator().manual_seed(0))
+    return [x.flatten().cpu() for x, _ in extractor.features(*pad([sound], extractor.device))]
 
 
 def _hold(
-    cache: BatchCache,
+    workspace: Workspace,
+    key: str,
     extractor: Extractor,
     waveforms: Sequence[Waveform],
     measure: Callable[[list[int], Tensor, Tensor], Parts],
     description: str,
 ) -> list[Callable[[], Parts]]:
-    """Each stream's measures of this rank's batches, which are the same for any ranks."""
-    batches = ranks.share(batch_indices(waveforms, extractor.device))
-    inputs = [(clips, [waveforms[clip] for clip in clips]) for clips in batches]
-    held = {n: found for n, batch in enumerate(inputs) if (found := cache.find(batch))}
-    missing = [n for n in range(len(inputs)) if n not in held]
-    audio = load_ahead(inputs[n][1] for n in missing)
+    """The measures of this rank's clips, batch by batch.
+
+    Clips are shared out before they are batched, since a GPU's batches are too few to go round.
+    """
+    mine = ranks.share(sorted(range(len(waveforms)), key=lambda clip: -len(waveforms[clip])))
+    places = batch_indices([waveforms[clip] for clip in mine], extractor.device)
+    batches = [[mine[place] for place in batch] for batch in places]
+    store, keys = Store(workspace), [f"{key}-{fingerprint(clips)}" for clips in batches]
+    held = {
+        n: found for n, own in enumerate(keys) if workspace.folder and (found := store.find(own))
+    }
+    missing = [n for n in range(len(batches)) if n not in held]
+    audio = load_ahead([waveforms[clip] for clip in batches[n]] for n in missing)
     for n, clips in zip(track(missing, description), audio, strict=True):
-        held[n] = cache.hold(inputs[n], measure(batches[n], *pad(clips, extractor.device)))
-    return [held[n] for n in range(len(inputs))]
+        parts = measure(batches[n], *pad(clips, extractor.device))
+        fits = store.has_room(sum(x.nbytes for part in parts for x in part))
+        held[n] = partial(list, parts) if fits else store.on_disk(keys[n], parts)
+    return [held[n] for n in range(len(batches))]
 
 
 @dataclass

@@ -1,11 +1,15 @@
 """Classes named by their path, `module.Class`."""
 
 import importlib
+import inspect
+import linecache
 import sys
 from pathlib import Path
 from typing import Any
 
 from ivtorch.runtime.errors import InputError
+
+_LIBRARIES = ("ivtorch", "torch", "pytorch_lightning")
 
 
 class _KnownPath(str):
@@ -43,3 +47,12 @@ def construct(path: str, **arguments: Any) -> Any:
         return resolve(path)(**arguments)
     except TypeError as error:
         raise InputError(f"cannot make {path} from {arguments}: {error}") from error
+
+
+def source_of(part: object) -> str:
+    """The text of the file that defines a user's function or object; else nothing."""
+    named = part if inspect.isfunction(part) else type(part)
+    file = getattr(sys.modules.get(named.__module__), "__file__", None)
+    if not file or named.__module__.partition(".")[0] in _LIBRARIES:
+        return ""
+    return "".join(linecache.updatecache(file))

@@ -7,7 +7,8 @@ empty still joins each exchange.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from datetime import timedelta
+from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -16,6 +17,9 @@ from torch import Tensor, distributed
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
+
+PATIENCE = timedelta(hours=12)
+"""A rank may wait this long for the others, while one of them fits a baseline, say."""
 
 _alone = ContextVar("alone", default=False)
 
@@ -69,11 +73,24 @@ def share(items: Sequence[Item]) -> list[Item]:
 
 
 def gather(value: Item) -> list[Item]:
-    """Every rank's value. Tensors in it belong on the CPU."""
+    """Every rank's value. Tensors in it belong on the CPU, and never touch a GPU."""
     values: list[Any] = [value] * count()
     if together():
-        distributed.all_gather_object(values, value)
+        distributed.all_gather_object(values, value, _cpu_group(distributed.group.WORLD))
     return values
+
+
+def wait() -> None:
+    """Return once every rank has come this far."""
+    gather(None)
+
+
+@lru_cache(1)
+def _cpu_group(world: Any) -> Any:
+    """NCCL refuses CPU tensors, and would stage pickled audio on every GPU."""
+    if "gloo" in distributed.get_backend(world):
+        return world
+    return distributed.new_group(backend="gloo", timeout=PATIENCE)
 
 
 def in_shares(
@@ -114,7 +131,8 @@ def from_first(compute: Callable[[], Result]) -> Result:
 def sum_(values: Tensor) -> Tensor:
     """Add up over the ranks, in place."""
     if together():
-        distributed.all_reduce(values)
+        world = distributed.group.WORLD
+        distributed.all_reduce(values, group=_cpu_group(world) if values.is_cpu else world)
     return values
 
 
@@ -128,10 +146,13 @@ def sum_with_gradient(values: Tensor) -> Tensor:
     return sum_(values.detach().clone()) + count() * (values - values.detach())
 
 
-def gather_with_gradient(rows: Tensor, total: int) -> Tensor:
-    """All `total` rows from each rank's share of them, with the gradient of `sum_with_gradient`."""
+def gather_with_gradient(*columns: Tensor) -> list[Tensor]:
+    """Each tensor with the rows of all ranks, and with the gradient of `sum_with_gradient`."""
     if not together():
-        return rows
-    everyone = rows.new_zeros(total, *rows.shape[1:])
-    everyone[rank() :: count()] = rows
-    return sum_with_gradient(everyone)
+        return list(columns)
+    sizes = gather(len(columns[0]))
+    margins = sum(sizes[: rank()]), sum(sizes[rank() + 1 :])
+    return [
+        sum_with_gradient(torch.nn.functional.pad(rows, (0, 0) * (rows.ndim - 1) + margins))
+        for rows in columns
+    ]

@@ -1,16 +1,14 @@
 """Waveforms that need not be in memory."""
 
-import hashlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-Item = TypeVar("Item")
+Signature = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -22,12 +20,12 @@ class Deferred:
         load: Gives the tensor `(samples,)`. It runs in a worker thread, and should work in NumPy:
             torch would start more OpenMP threads than there are cores, which then stop
             spinning and make every small operation of the main thread wait for a wake-up.
-        key: Its `fingerprint`. Without one, it is loaded whenever that is needed.
+        signature: For the keys of a workspace. Without one, it is loaded whenever that is needed.
     """
 
     length: int
     load: Callable[[], Tensor]
-    key: str = ""
+    signature: Signature = ()
 
     def __len__(self) -> int:
         return self.length
@@ -42,38 +40,16 @@ def loaded(waveform: Waveform) -> Tensor:
 
 def load_ahead(batches: Iterable[Sequence[Waveform]]) -> Iterator[list[Tensor]]:
     """Each batch, while worker threads load the next few."""
-    return make_ahead(
-        [x.load if isinstance(x, Deferred) else x for x in batch] for batch in batches
-    )
-
-
-def make_ahead(batches: Iterable[Sequence[Item | Callable[[], Item]]]) -> Iterator[list[Item]]:
-    """Each batch with its functions called, while worker threads call those of the next few."""
     workers = min(8, torch.get_num_threads())
-    pending: deque[list[Callable[[], Item]]] = deque()
+    pending: deque[list[Tensor | Future[Tensor]]] = deque()
     with ThreadPoolExecutor(workers) as pool:
 
-        def start(item: Item | Callable[[], Item]) -> Callable[[], Item]:
-            return pool.submit(item).result if callable(item) else lambda: item
+        def oldest() -> list[Tensor]:
+            return [x.result() if isinstance(x, Future) else x for x in pending.popleft()]
 
         for batch in batches:
-            pending.append([start(item) for item in batch])
+            pending.append([pool.submit(x.load) if isinstance(x, Deferred) else x for x in batch])
             if len(pending) > workers:
-                yield [finish() for finish in pending.popleft()]
+                yield oldest()
         while pending:
-            yield [finish() for finish in pending.popleft()]
-
-
-def fingerprint(value: object) -> str:
-    """A key that changes with the contents of waveforms, tensors, configs, and nests of them."""
-    if isinstance(value, Deferred):
-        return value.key or fingerprint(value.load())
-    digest = hashlib.sha256()
-    if isinstance(value, Tensor):
-        digest.update(value.contiguous().numpy(force=True).data)
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.items() if isinstance(value, Mapping) else value:
-            digest.update(fingerprint(item).encode())
-    else:
-        digest.update(repr(value).encode())
-    return digest.hexdigest()[:32]
+            yield oldest()

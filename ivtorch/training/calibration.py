@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ivtorch.data.clips import Event
+from ivtorch.detector import EVENT_PREFIX
 from ivtorch.inference.events import find_events, referenced
 from ivtorch.metrics import Timeline
 from ivtorch.metrics.matching import collar_matches, overlap_matches
@@ -60,7 +61,9 @@ def calibrate_tracker(
     trust = np.array(sources) / (np.array(sources) + _SHARED_WEIGHT) * merits.any(1)
     tracker.thresholds.copy_(torch.from_numpy(shared + (own - shared) * trust))
     figures = chosen.figures(tracker.thresholds.cpu())
-    return {f"event_{name}": float(x) for name in _FIGURES if not (x := figures[name][1]).isnan()}
+    return {
+        EVENT_PREFIX + name: float(x) for name in _FIGURES if not (x := figures[name][1]).isnan()
+    }
 
 
 def _merits(timeline: Timeline, false_weight: float) -> np.ndarray:

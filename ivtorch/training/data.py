@@ -1,47 +1,63 @@
 """The DataModule: clips split by source, and augmented batches that a seed determines."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import tee
-from typing import Any, NamedTuple
+import multiprocessing
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from ivtorch.config import TrainingConfig
-from ivtorch.data.augmentation import augment, background_clips
+from ivtorch.data.augmentation import augment, noise_clip
 from ivtorch.data.clips import Clips
-from ivtorch.data.scenes import Scene
+from ivtorch.functional.batches import batch_indices
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
-from ivtorch.runtime.waveforms import Waveform, load_ahead, make_ahead
-from ivtorch.training.schedule import Schedule
+from ivtorch.runtime.waveforms import Waveform, loaded
+
+# One training clip in so many is steady noise, so that tuned heads still know "no event".
+_CLIPS_A_NOISE = 32
 
 
-class Batch(NamedTuple):
-    waveforms: Sequence[Waveform]
-    """This rank's share of the clips."""
-    targets: Tensor
-    """`(B, K)`, of all ranks' clips."""
+@dataclass(frozen=True)
+class Split:
+    """All that a detector learns from."""
 
+    training: Clips
+    validation: Clips
+    unlabelled: Sequence[Waveform] = ()
 
-class Step(NamedTuple):
-    """What one training step has. A step may lack either part."""
+    @property
+    def seconds(self) -> np.ndarray:
+        return np.concatenate([self.training.seconds, self.validation.seconds])
 
-    clips: Batch | None
-    scenes: Sequence[Scene] | None
-    """This rank's share."""
+    @property
+    def span(self) -> float:
+        """Seconds in a typical clip, within limits."""
+        return float(np.clip(np.median(self.seconds), 5, 30))
 
 
 class ClipDataModule(LightningDataModule):
-    """Feeds a `DetectorModule`. It divides batches among ranks itself, without padding them.
+    """Labelled clips for a `DetectorModule`, with a validation set that shares no source.
+
+    Its loaders give `(waveforms, targets)`: a list of tensors `(samples,)`, and `(B, K)`. A batch
+    depends on the seed and its number alone, and the ranks divide it without padding it.
 
     Args:
-        clips: The labelled audio; one fold of it is held out for validation.
+        clips: The labelled audio.
         config: The same that the module has.
         seed: Of the split, the order and the augmentation.
         unlabelled: More waveforms for the UBMs and the matrices.
+        validation: A validation set of your own. By default one fold of `clips` is held out.
+        test: The clips for `Trainer.test` and `Trainer.predict`.
     """
 
     def __init__(
@@ -50,96 +66,130 @@ class ClipDataModule(LightningDataModule):
         config: TrainingConfig | None = None,
         seed: int = 0,
         unlabelled: Sequence[Waveform] = (),
+        validation: Clips | None = None,
+        test: Clips | None = None,
     ) -> None:
         super().__init__()
         require(len(clips) > 1, "training needs at least two clips")
-        self.config, self.seed, self.unlabelled = config or TrainingConfig(), seed, unlabelled
-        held_out = clips.held_out(self.config.folds, seed)
-        self.training = clips.subset(np.flatnonzero(~held_out))
-        self.validation = clips.subset(np.flatnonzero(held_out))
-        self.seconds = clips.seconds
-        self.span = float(np.clip(np.median(self.seconds), 5, 30))
-        tuning = self.config.tuning
-        self.batch_size = min(tuning.batch_size, len(self.training))
-        self.clip_steps = max(1, min(len(self.training), tuning.epoch_clips) // self.batch_size)
-        self.schedule = Schedule(self.clip_steps)
-        # The module says what it needs, once it knows.
-        self.wants_clips = True
-        self.step_scenes: Callable[[int], Sequence[Callable[[], Scene]]] = lambda step: ()
-
-    def for_backends(self, seconds: float) -> tuple[list[Clips], Clips]:
-        """Training clips with their background, and validation clips: `seconds` of each kind."""
-        training = [self.training.at_most(seconds, self.seed)]
-        if self.config.background:
-            background = background_clips(training[0], self.span, self.seed)
-            training.append(background.at_most(seconds / 4, self.seed))
-        return training, self.validation.at_most(seconds / 4, self.seed)
-
-    def batch(self, step: int) -> Batch:
-        """It depends on the seed and the step alone, whatever the ranks."""
-        examples = []
-        for draw in range(step * self.batch_size, (step + 1) * self.batch_size):
-            sweep, place = divmod(draw, len(self.training))
-            index = int(
-                np.random.default_rng([self.seed, sweep]).permutation(len(self.training))[place]
+        for other in filter(None, (validation, test)):
+            require(
+                (list(other.labels), other.sample_rate) == (list(clips.labels), clips.sample_rate),
+                "all sets of clips must have the same labels and sample rate",
             )
-            key = [self.seed, sweep, index]
-            examples.append(augment(self.training, index, self.config.tuning.augmentation, key))
-        waveforms, targets = zip(*examples, strict=True)
-        return Batch(ranks.share(waveforms), torch.stack(targets))
+        self.config, self.seed, self.test = config or TrainingConfig(), seed, test
+        if validation is None:
+            held_out = clips.held_out(self.config.folds, seed)
+            clips, validation = (clips.subset(np.flatnonzero(x)) for x in (~held_out, held_out))
+        self.split = Split(clips, validation, unlabelled)
 
-    def fits_in_one_pass(self, waveforms: Sequence[Waveform]) -> bool:
-        seconds = sum(map(len, waveforms)) / self.training.sample_rate
-        return seconds <= self.config.tuning.pass_seconds
+    def train_dataloader(self) -> DataLoader:
+        batches = _AugmentedBatches(self.split.training, self.config, self.seed)
+        workers = 0 if batches.lazy else self.config.workers
+        return loader(batches, _Numbers(batches.in_an_epoch), workers, self._on_gpu)
 
-    def epoch(self, number: int) -> Iterator[Step]:
-        """Its steps, loaded ahead; a batch that is too long for that is loaded as it is used."""
-        plan = self.schedule.epoch(number)
-        batches, coming = tee(
-            None if step is None or not self.wants_clips else self.batch(step) for step, _ in plan
-        )
-        audio = load_ahead(
-            b.waveforms if b and self.fits_in_one_pass(b.waveforms) else [] for b in coming
-        )
-        made: Iterator[list[Scene]] = make_ahead(
-            [] if step is None else self.step_scenes(step) for _, step in plan
-        )
-        for (_, step), batch, waveforms, scenes in zip(plan, batches, audio, made, strict=True):
-            clips = batch and Batch(waveforms or batch.waveforms, batch.targets)
-            yield Step(clips, None if step is None else scenes)
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        return self._in_order(self.split.validation) if len(self.split.validation) else []
 
-    def train_dataloader(self) -> "_CurrentEpoch":
-        return _CurrentEpoch(self)
+    def test_dataloader(self) -> DataLoader:
+        require(self.test, "give the ClipDataModule its test clips, as test=")
+        return self._in_order(self.test)  # type: ignore[arg-type]
 
-    def val_dataloader(self) -> Any:
-        """One batch on every rank, however empty, so that all take the same steps."""
-        return _OneBatch(Batch(ranks.share(self.validation.waveforms), self.validation.targets))
+    predict_dataloader = test_dataloader
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
-        """Audio is moved once it is padded, and targets with the scores."""
-        return batch
+    def _in_order(self, clips: Clips) -> DataLoader:
+        batches = _OrderedBatches(clips)
+        return loader(batches, _Numbers(len(batches.places), repeating=True), 0)
+
+    @property
+    def _on_gpu(self) -> bool:
+        return bool(self.trainer and self.trainer.strategy.root_device.type == "cuda")
 
 
-class _CurrentEpoch:
-    def __init__(self, data: ClipDataModule) -> None:
-        self.data = data
+def loader(
+    batches: Dataset, numbers: Iterable[int], workers: int | None, gpu: bool = False
+) -> DataLoader:
+    """For a dataset whose items are whole batches."""
+    workers = _usual_workers(gpu) if workers is None else workers
+    # Only a fork hands a worker the clips without copying them, and needs no guard in a script.
+    context = "fork" if workers else None
+    return DataLoader(
+        batches,
+        batch_size=None,
+        sampler=numbers,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        multiprocessing_context=context,
+        generator=torch.Generator(),
+    )
 
-    def __len__(self) -> int:
-        return self.data.schedule.length
 
-    def __iter__(self) -> Iterator[Step]:
-        # A generator, since Lightning may ask for the iterator before it has restored the epoch.
-        yield from self.data.epoch(self.data.trainer.current_epoch if self.data.trainer else 0)
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
-class _OneBatch:
-    """Lightning would take a list for several loaders."""
+def _usual_workers(gpu: bool) -> int:
+    # Workers pass batches through shared memory, of which a container may have next to none.
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return 0
+    if not os.access("/dev/shm", os.W_OK) or shutil.disk_usage("/dev/shm").free < 2**30:
+        return 0
+    if gpu:
+        return min(8, len(os.sched_getaffinity(0)) // min(ranks.count(), torch.cuda.device_count()))
+    return min(4, torch.get_num_threads() // 2)
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
 
-    def __len__(self) -> int:
-        return 1
+class _Numbers(DistributedSampler):
+    """Gives every rank every batch's number. Lightning leaves a sampler of this class alone."""
 
-    def __iter__(self) -> Iterator[Batch]:
-        yield self.batch
+    def __init__(self, count: int, repeating: bool = False) -> None:
+        super().__init__(range(count), num_replicas=1, rank=0)  # type: ignore[arg-type]
+        self.repeating = repeating
+
+    def __iter__(self) -> Iterator[int]:
+        first = 0 if self.repeating else self.epoch * len(self)
+        return iter(range(first, first + len(self)))
+
+
+class _AugmentedBatches(Dataset):
+    """This rank's share of any number of batches, which sweep the clips in shuffled orders."""
+
+    def __init__(self, clips: Clips, config: TrainingConfig, seed: int) -> None:
+        self.clips, self.config, self.seed = clips, config, seed
+        self.size = min(config.tuning.batch_size, len(clips))
+        self.in_an_epoch = max(1, min(len(clips), config.tuning.epoch_clips) // self.size)
+        self.places = ranks.share(range(self.size))
+        self.lazy = len(self.places) * clips.seconds.max() > config.tuning.pass_seconds
+        """Whether a batch may be too long to hold, and so is loaded as it is used."""
+
+    def __getitem__(self, number: int) -> tuple[list[Waveform], Tensor]:
+        examples = [self._example(number * self.size + place) for place in self.places]
+        targets = torch.cat([self.clips.targets[:0], *(target[None] for _, target in examples)])
+        return [x if self.lazy else loaded(x) for x, _ in examples], targets
+
+    def _example(self, draw: int) -> tuple[Waveform, Tensor]:
+        sweep, place = divmod(draw, len(self.clips))
+        index = int(_order(self.seed, sweep, len(self.clips))[place])
+        key = [self.seed, sweep, index]
+        if self.config.background and draw % _CLIPS_A_NOISE == _CLIPS_A_NOISE - 1:
+            noise = noise_clip(len(self.clips.waveforms[index]), self.clips.sample_rate, key)
+            return noise, 0 * self.clips.targets[index]
+        return augment(self.clips, index, self.config.tuning.augmentation, key)
+
+
+@lru_cache(2)
+def _order(seed: int, sweep: int, clips: int) -> np.ndarray:
+    return np.random.default_rng([seed, sweep]).permutation(clips)
+
+
+class _OrderedBatches(Dataset):
+    """This rank's share of each run of clips, so that all ranks take the same steps."""
+
+    def __init__(self, clips: Clips) -> None:
+        self.clips = clips
+        count = max(1, len(batch_indices(clips.waveforms)) // ranks.count())
+        runs = np.array_split(np.arange(len(clips)), count)
+        self.places = [ranks.share(run.tolist()) for run in runs]
+
+    def __getitem__(self, number: int) -> tuple[list[Tensor], Tensor]:
+        places = self.places[number]
+        return [loaded(self.clips.waveforms[n]) for n in places], self.clips.targets[places]

@@ -37,7 +37,7 @@ def train(
     timing: Timing = "auto",
     resources: Resources | None = None,
 ) -> Detector:
-    """Run EM, tune, and set thresholds. The held-out figures are in `detector.validation`.
+    """Run EM, tune, and set thresholds. The validation metrics are in `detector.validation`.
 
     Args:
         data: A folder of class folders, or a manifest.
@@ -63,16 +63,24 @@ def train(
         require(not extra, "unlabelled audio is for EM, which a reused extractor skips")
         streams, rate = extractor.config.streams, extractor.config.sample_rate
         config = replace(config, model=replace(config.model, streams=streams, sample_rate=rate))
+    resources = resources or Resources()
     require(0 <= seed < 2**32, "the seed must be 0 to 4,294,967,295")
     if out is not None:
         require_free(Path(out))
+        require(
+            not (
+                resources.work
+                and Path(resources.work).resolve().is_relative_to(Path(out).resolve())
+            ),
+            f"the work folder must lie outside {out}, where only the model may be",
+        )
     manifest = with_background(list_labelled(Path(data), root, timing), background, root)
     check_config(config)
 
-    resources = resources or Resources()
     unfinished = None if out is None else Path(f"{Path(out).resolve()}.unfinished")
     workspace = Workspace(resources.work or unfinished, resources.memory_gb)
-    with launched(resources.trainer_arguments()) as machine:
+    options = resources.trainer_arguments()
+    with launched(options), workspace.job():
         holder = AudioHolder(config.model.sample_rate, workspace)
         clips, _ = read_clips(manifest, holder, skip_bad)
         require(clips.labels, f"{data}: no clip has a label")
@@ -80,11 +88,11 @@ def train(
         model = with_task(config.model, clips)
         _describe(manifest, clips, model.task)
         detector = fit_detector(
-            clips, model, config.training, seed, extractor, more, machine.trainer, workspace
+            clips, model, config.training, seed, extractor, more, options, workspace
         )
         if out is not None:
             ranks.from_first(lambda: save(detector, out))
-        Workspace(unfinished).clear()
+    Workspace(unfinished).clear()
     return detector
 
 

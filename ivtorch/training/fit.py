@@ -1,28 +1,34 @@
 """Training in one call, under a quiet default `Trainer`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 from pytorch_lightning.plugins.io import TorchCheckpointIO
+from torch import Tensor
 
 from ivtorch.config import DetectorConfig, ModelConfig, TrainingConfig
 from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
 from ivtorch.functional.randomness import seeded
 from ivtorch.models.extractor import Embeddings, Extractor
+from ivtorch.models.tracker import Tracker
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
+from ivtorch.runtime.plugins import source_of
 from ivtorch.runtime.progress import bar, note
 from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.data import ClipDataModule
-from ivtorch.training.heads import Objective
-from ivtorch.training.launch import quiet, trainer_options
+from ivtorch.training.launch import KeepSigterm, quiet
 from ivtorch.training.module import DetectorModule
+from ivtorch.training.objective import Objective
+from ivtorch.training.optimiser import new_optimiser, new_scheduler
+from ivtorch.training.selection import KeepBest, Refit
+from ivtorch.training.trainers import LAYOUT, built, new_trainer
 from ivtorch.workspace import Workspace, write_tensors
 
 
@@ -33,10 +39,11 @@ def fit_detector(
     seed: int = 0,
     extractor: Extractor | None = None,
     unlabelled: Sequence[Waveform] = (),
-    trainer: dict[str, Any] | None = None,
+    trainer: Mapping[str, Any] | None = None,
     workspace: Workspace | None = None,
+    tracker: Tracker | None = None,
 ) -> Detector:
-    """A trained detector, on the CPU.
+    """A trained detector, on the CPU: a `DetectorModule`'s `fit`, and then the `Refit`.
 
     Args:
         clips: The model takes their sample rate.
@@ -47,41 +54,38 @@ def fit_detector(
         unlabelled: More waveforms for the UBMs and the matrices.
         trainer: Arguments for the `Trainer`.
         workspace: With a folder, the same call takes up a job that was killed.
+        tracker: A trained one with the model's config. It is copied, and not trained again.
     """
-    model, training = with_task(model or ModelConfig(), clips), training or TrainingConfig()
-    with seeded(seed):
-        detector = Detector(replace(model, sample_rate=clips.sample_rate), clips.labels)
-        if extractor is not None:
-            detector.extractor.load_state_dict(extractor.state_dict())
-        module = DetectorModule(detector, training, seed, workspace, extractor is not None)
-    data = (clips.waveforms, clips.targets, clips.labels, clips.groups, clips.events, unlabelled)
-    job = (workspace or Workspace()).job(data, detector.config, training, seed, module.state_dict())
-    if finished := job.load("finished"):
-        detector.load_state_dict(finished["state"])
-        detector.validation = finished["validation"]
-        return detector.eval()
+    model = replace(with_task(model or ModelConfig(), clips), sample_rate=clips.sample_rate)
+    training, workspace = training or TrainingConfig(), workspace or Workspace()
+    module = DetectorModule(model, training, seed, workspace, extractor is not None, clips.labels)
+    detector = module.detector
+    if extractor is not None:
+        detector.extractor.load_state_dict(extractor.state_dict())
+    if tracker is not None and detector.tracker:
+        detector.tracker.requires_grad_(False).load_state_dict(tracker.state_dict())
 
-    last = job.path("epoch")
-    resuming = last and ranks.from_first(last.exists)
-    if resuming:
-        note("Resuming from the last finished epoch")
-    options: dict[str, Any] = {"max_epochs": training.tuning.epochs} | trainer_options(trainer)
-    options["callbacks"] = [*options.get("callbacks", []), _TuningBar()]
-    if last:
-        options["callbacks"].append(_LastEpoch(last))
-        options["plugins"] = [*options.get("plugins", []), _WholeFiles()]
-    options["enable_checkpointing"] = any(
-        isinstance(c, ModelCheckpoint) for c in options["callbacks"]
-    )
-    with quiet():
-        Trainer(**options).fit(
-            module,
-            datamodule=ClipDataModule(clips, training, seed, unlabelled),
-            ckpt_path=last if resuming else None,
-        )
-    detector.zero_grad()
-    job.save("finished", {"state": detector.state_dict(), "validation": detector.validation})
-    return detector.eval()
+    options = {"max_epochs": training.tuning.epochs} | built(trainer)
+    own_stopping = any(isinstance(x, EarlyStopping) for x in options["callbacks"])
+    own_stopping |= bool({"max_epochs", "max_steps"} & set(trainer or {}))
+    kept = KeepBest(None if own_stopping else training.tuning.patience)
+    # Nobody sees the epochs of a job without callbacks or a logger, so one calibration will do.
+    watching = options["callbacks"] or options.get("logger") or options.get("enable_checkpointing")
+    module.calibrates = bool(watching or training.scheduler)
+    with workspace.job(), quiet():
+        last = workspace.checkpoint(_job_key(module, clips, unlabelled, options))
+        resumable = ([_LastEpoch(last)], [_WholeFiles()]) if last else ([], [])
+        main = new_trainer(options, [kept, _Bar(), KeepSigterm(), *resumable[0]], resumable[1])
+        if last and ranks.from_first(last.exists):
+            note("Resuming from the last finished epoch")
+            main.ckpt_path = last
+        main.fit(module, datamodule=ClipDataModule(clips, training, seed, unlabelled))
+        layout = {k: x for k, x in built(trainer).items() if k in LAYOUT}
+        layout |= {"max_epochs": 1, "logger": main.loggers or False}
+        new_trainer(layout, [_Bar(), KeepSigterm()]).fit(Refit(module, kept))
+    if tracker is not None and detector.tracker:
+        detector.tracker.requires_grad_(True)
+    return detector.cpu()
 
 
 def with_task(model: ModelConfig, clips: Clips) -> ModelConfig:
@@ -95,42 +99,87 @@ def with_task(model: ModelConfig, clips: Clips) -> ModelConfig:
     return model
 
 
-def check_config(config: DetectorConfig) -> None:
-    """Run a blank model once, so that a wrong class, argument or shape shows before any work."""
+def check_config(config: DetectorConfig) -> list[Tensor]:
+    """Run a blank model once, so that a wrong class, argument or shape shows before any work.
+
+    Returns what it computed, which changes with a user's own code.
+    """
     with seeded(0), torch.no_grad():
         detector = Detector(config.model, ["one", "another"]).eval()
+        objective, results = Objective(config.training), []
+        vectors = torch.randn(8, detector.extractor.embedding_size)
+        embeddings = Embeddings(vectors, vectors, torch.ones(8, dtype=torch.long))
+        targets = torch.eye(2).repeat(4, 1)
         for head in detector.each_head():
-            vectors = torch.randn(8, detector.extractor.embedding_size)
-            embeddings = Embeddings(vectors, vectors, torch.ones(8, dtype=torch.long))
-            head.initialise(embeddings, targets := torch.eye(2).repeat(4, 1))
-            loss = Objective(config.training)(head(embeddings), targets)
+            head.initialise(embeddings, targets)
+            loss = objective(head(embeddings) + torch.randn(8, 2), targets)
             require(loss.ndim == 0, f"{config.training.loss} must return one number")
-        if detector.tracker:
-            detector.tracker(torch.randn(2, config.model.sample_rate))
+            results.append(loss[None])
+        if tracker := detector.tracker:
+            results += tracker(torch.randn(2, tracker.sample_rate))
+        optimiser = new_optimiser(detector, objective, config.training, None)
+        new_scheduler(optimiser, config.training, lambda: ((0, 0), (1, 1)))
+    return results
 
 
-class _TuningBar(Callback):
+def _job_key(
+    module: DetectorModule, clips: Clips, unlabelled: Sequence[Waveform], options: dict[str, Any]
+) -> str:
+    """Of all that the result depends on, so that only the same job takes up a checkpoint."""
+    if module.workspace.folder is None:
+        return ""
+    config = DetectorConfig(module.detector.config, replace(module.config, workers=None))
+    parts = [*module.modules(), module.objective.loss, *options["callbacks"]]
+    code = sorted({source_of(getattr(part, "func", part)) for part in parts})
+    chosen = {k: _described(x) for k, x in sorted(options.items()) if k not in (*LAYOUT, "logger")}
+    labels = [clips.targets, clips.labels, clips.groups, clips.events]
+    state = [x.flatten().float() for x in module.state_dict().values()]
+    computed = [*check_config(config), *state, *clips.waveforms, *unlabelled]
+    return module.workspace.key([config, module.seed, code, chosen, labels], computed)
+
+
+def _described(option: Any) -> Any:
+    """Without the addresses of objects, which differ from run to run."""
+    if isinstance(option, list):
+        return list(map(_described, option))
+    if not hasattr(option, "__dict__"):
+        return option
+    settings = {k: x for k, x in vars(option).items() if isinstance(x, int | float | str)}
+    return [type(option).__name__, settings]
+
+
+class _Bar(Callback):
     """Lightning's own bars write to stdout, which is for results."""
 
-    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        self.bar = bar("Training", int(trainer.estimated_stepping_batches) - trainer.global_step)
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.bar = bar("Training", module.planned_steps - module.steps_done)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self.bar.set_postfix(
-            {k: f"{v:.3f}" for k, v in trainer.progress_bar_metrics.items()}, False
-        )
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        self.bar.set_description_str(module.phase.name if module.phase else "tuning", False)
         self.bar.update()
 
     def on_train_end(self, *_: Any) -> None:
         self.bar.close()
 
 
-class _LastEpoch(ModelCheckpoint):
+class _LastEpoch(Checkpoint):
+    """Saves after every epoch, once all other callbacks have had their say."""
+
     def __init__(self, path: Path) -> None:
-        super().__init__(
-            path.parent, path.stem, save_on_train_epoch_end=True, enable_version_counter=False
-        )
-        self.FILE_EXTENSION = path.suffix
+        self.path, self.stopped = path, False
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        self.stopped = trainer.should_stop
+        trainer.save_checkpoint(self.path, weights_only=False)
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        trainer.should_stop = self.stopped
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"stopped": self.stopped}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.stopped = state_dict["stopped"]
 
 
 class _WholeFiles(TorchCheckpointIO):

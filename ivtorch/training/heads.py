@@ -1,20 +1,23 @@
-"""Fitting heads on fixed embeddings, and the choices that validation clips make for them."""
+"""Fitting the heads for clips on the cached vectors of a frozen extractor."""
 
+import copy
+import math
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ivtorch.backends.head import Head, View
-from ivtorch.config import TrainingConfig
+from ivtorch.data.augmentation import background_clips
+from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
-from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.functional.randomness import seeded
-from ivtorch.models.extractor import Embeddings
-from ivtorch.runtime.errors import require
-from ivtorch.runtime.plugins import construct, resolve
+from ivtorch.models.extractor import Embeddings, embed_clips
+from ivtorch.training.data import Split
+from ivtorch.training.objective import Objective
+from ivtorch.training.phases import Phase, Phases
+from ivtorch.training.validation import average_precision
 
 # A step takes fewer clips if they are long, to stay near this many windows.
 _BATCH_SIZE, _LEAST_BATCH, _BATCH_WINDOWS = 128, 24, 4096
@@ -24,87 +27,110 @@ class Examples(NamedTuple):
     embeddings: Embeddings
     targets: Tensor
 
-    @staticmethod
-    def join(*parts: "Examples") -> "Examples":
-        embeddings, targets = zip(*parts, strict=True)
-        return Examples(Embeddings.join(embeddings), torch.cat(targets))
+    def plus(self, other: "Examples | None") -> "Examples":
+        if other is None:
+            return self
+        embeddings = Embeddings.join([self.embeddings, other.embeddings])
+        return Examples(embeddings, torch.cat([self.targets, other.targets]))
 
 
-def cross_entropy(margins: Tensor, targets: Tensor) -> Tensor:
-    """Summed over the classes, averaged over the clips."""
-    total = nn.functional.binary_cross_entropy_with_logits(margins, targets, reduction="sum")
-    return total / len(targets)
+class Cached(NamedTuple):
+    """The vectors of an extractor as it stands."""
+
+    training: Examples
+    validation: Examples | None
+    validation_clips: Clips
 
 
-class Objective(nn.Module):
-    """The configured loss, with a share of cross-entropy beside it."""
+class HeadTraining:
+    """Starts the heads afresh as often as asked, without ever building another."""
 
-    def __init__(self, config: TrainingConfig) -> None:
-        super().__init__()
-        self.share = config.cross_entropy
-        if isinstance(named := resolve(config.loss), type):
-            self.loss = construct(config.loss, **config.loss_args)
-        else:
-            self.loss = partial(named, **config.loss_args)
-        require(
-            "eta" not in config.loss_args or config.loss != TrainingConfig.loss,
-            "set eta in the model's config, so that its decisions use the loss's measure too",
-        )
+    def __init__(self, detector: Detector, objective: Objective, seed: int) -> None:
+        self.detector, self.objective, self.seed = detector, objective, seed
+        self.config = objective.config
+        self.steps = self.config.warm_steps + self.config.loss_steps
+        self.l2 = {head.view: self.config.l2[0] for head in detector.each_head()}
+        """Each head's penalty."""
+        self._blank = copy.deepcopy(detector.heads.state_dict())
 
-    def forward(self, margins: Tensor, targets: Tensor) -> Tensor:
-        # A figure of merit is at most 1; this gives it the weight of a few classes' entropy.
-        return 5 * self.loss(margins, targets) + self.share * cross_entropy(margins, targets)
+    def cache(self, split: Split) -> Cached:
+        """Of a bounded sample of the clips, and of the background clips that go with them."""
+        model, config = self.detector.config, self.config
+        seconds = config.backend_windows * (model.window_hop if model.window else math.inf)
+        training = split.training.at_most(seconds, self.seed)
+        validation = split.validation.at_most(seconds / 4, self.seed)
+        noise = config.background and background_clips(training, split.span, self.seed)
+        background = self._embed(noise.at_most(seconds / 4, self.seed)) if noise else None
+        held_out = self._embed(validation) if len(validation) else None
+        return Cached(self._embed(training).plus(background), held_out, validation)
 
+    def _embed(self, clips: Clips) -> Examples:
+        embeddings = embed_clips(self.detector.extractor.eval(), clips.waveforms)
+        return Examples(embeddings, clips.targets.to(embeddings.clips))
 
-def fit_head(
-    detector: Detector, view: View, examples: Examples, config: TrainingConfig, l2: float, seed: int
-) -> Head:
-    """A new head: cross-entropy first, since soft F1 saturates from a cold start, then the loss."""
-    with seeded(seed, examples.targets.device):
-        head = detector.new_head(view).to(examples.embeddings.clips)
-        objective = Objective(config).to(examples.targets.device)
-        head.initialise(*examples)
-        if not (parameters := [p for p in head.parameters() if p.requires_grad]):
-            return head.eval()
-        inputs = head.inputs(examples.embeddings)
-        optimiser = torch.optim.Adam(parameters)
-        steps = config.warm_steps + config.loss_steps
-        windows = max(1, len(inputs.windows) // len(examples.targets))
-        size = max(_LEAST_BATCH, min(_BATCH_SIZE, _BATCH_WINDOWS // windows))
-        for step in range(steps):
-            optimiser.param_groups[0]["lr"] = config.backend_rate * (1 - step / steps)
-            chosen = torch.randperm(len(examples.targets))[:size]
-            scores, targets = head.score(inputs.select(chosen))[0], examples.targets[chosen]
-            measure = cross_entropy if step < config.warm_steps else objective
-            loss = measure(detector.margins(scores), targets) + l2 * head.penalty()
-            if detector.single_label:
-                # Classes that tie far above "no event" look unlikely, each alone, and would stay.
-                loss += (nn.functional.softplus(scores.logsumexp(1)) * ~targets.any(1)).mean()
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
-    optimiser.zero_grad()
-    require(
-        all(p.isfinite().all() for p in parameters), "the back-end diverged: lower backend_rate"
-    )
-    return head.eval()
+    def penalties(self, split: Split) -> list[float]:
+        """Those that `search` tries: validation clips are needed to choose."""
+        return self.config.l2 if len(split.validation) else self.config.l2[:1]
 
+    def search(self, cached: Cached, penalties: Sequence[float]) -> Phases:
+        """Fit the heads with each penalty. Each keeps what ranks the validation clips best."""
+        heads, start = self.detector.each_head(), self._initialise(cached.training)
+        trials = []
+        for penalty in penalties:
+            self.detector.heads.load_state_dict(start)
+            self.l2 = dict.fromkeys(self.l2, penalty)
+            yield self._phase("heads", cached.training)
+            merits = [0.0] * len(heads)
+            if held_out := cached.validation:
+                margins = map(self.detector.margins, self.opinions(held_out).unbind(1))
+                merits = [average_precision(x, held_out.targets) for x in margins]
+            states = [copy.deepcopy(head.state_dict()) for head in heads]
+            trials.append([(m, penalty, x) for m, x in zip(merits, states, strict=True)])
+        for head, own in zip(heads, zip(*trials, strict=True), strict=True):
+            _, self.l2[head.view], state = max(own, key=lambda trial: trial[:2])
+            head.load_state_dict(state)
 
-def calibrate(detector: Detector, scores: Sequence[Tensor], targets: Tensor) -> None:
-    """Set the fusion weights by cross-entropy, then a multi-label task's thresholds by F1.
+    def fit(self, name: str, examples: Examples) -> Phase:
+        """With the penalties that were chosen."""
+        self._initialise(examples)
+        return self._phase(name, examples)
 
-    `scores` are the validation clips' by each head, and then by the tracker if it is to count.
-    """
-    even = detector.even_fusion()[: len(scores)].to(targets)
-    if len(scores) > 1:
-        log_gains = torch.zeros_like(even, requires_grad=True)
-        optimiser = torch.optim.Adam([log_gains], 0.1)
-        for _ in range(60):
-            optimiser.zero_grad()
-            misfit = cross_entropy(detector.fuse(scores, even * log_gains.exp()), targets)
-            # The prior keeps the weights near even when few clips, or only easy ones, speak.
-            (misfit + log_gains.square().sum() / len(targets)).backward()
-            optimiser.step()
-        detector.fusion[: len(scores)] = even * log_gains.detach().exp()
-    if not detector.single_label:
-        detector.thresholds.copy_(fit_thresholds(detector.fuse(scores), targets))
+    @torch.no_grad()
+    def opinions(self, examples: Examples) -> Tensor:
+        """`(N, heads, K)`, on the CPU."""
+        self.detector.heads.eval()
+        return torch.stack(self.detector.head_scores(examples.embeddings), 1).cpu()
+
+    def loss(self, opinions: Tensor, targets: Tensor, warmth: float = 1.0) -> Tensor:
+        """Each head answers for the labels alone, or windows would not learn where events are."""
+        losses = [
+            self.objective.of_head(self.detector, scores, targets, warmth)
+            + self.l2[head.view] * head.penalty()
+            for head, scores in zip(self.detector.each_head(), opinions.unbind(1), strict=True)
+        ]
+        return torch.stack(losses).mean()
+
+    def _initialise(self, examples: Examples) -> dict[str, Tensor]:
+        self.detector.heads.load_state_dict(self._blank)
+        with seeded(self.seed, examples.targets.device):
+            for head in self.detector.each_head():
+                head.initialise(*examples)
+        return copy.deepcopy(self.detector.heads.state_dict())
+
+    def _phase(self, name: str, examples: Examples) -> Phase:
+        config, heads = self.config, self.detector.each_head()
+        with torch.no_grad():
+            inputs = [head.inputs(examples.embeddings) for head in heads]
+        clips = len(examples.targets)
+        windows = max(1, max(len(x.windows) for x in inputs) // clips)
+        size = min(clips, max(_LEAST_BATCH, min(_BATCH_SIZE, _BATCH_WINDOWS // windows)))
+
+        def loss(step: int) -> Tensor:
+            rng = np.random.default_rng([self.seed, step, 8])
+            chosen = torch.from_numpy(rng.choice(clips, size, replace=False))
+            scores = [h.score(x.select(chosen))[0] for h, x in zip(heads, inputs, strict=True)]
+            warmth = min(1, (step + 1) / (config.warm_steps + 1))
+            return self.loss(torch.stack(scores, 1), examples.targets[chosen], warmth)
+
+        part = nn.ModuleList([self.detector.heads, self.objective])
+        return Phase(name, self.steps, part, loss, lambda done: config.backend_rate * (1 - done))

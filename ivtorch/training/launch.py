@@ -1,80 +1,106 @@
-"""Starting the ranks, through Lightning, before the first file is read."""
+"""Starting the ranks, through Lightning, before the first file is read; and ending them."""
 
+import atexit
 import logging
 import os
 import signal
+import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from lightning_fabric import Fabric
-from lightning_fabric.strategies import DDPStrategy
-from lightning_fabric.utilities.exceptions import MisconfigurationException
-from pytorch_lightning import Trainer
+from lightning_fabric.utilities.distributed import _destroy_dist_connection
+from pytorch_lightning import Callback
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
 
 from ivtorch.runtime import ranks
-from ivtorch.runtime.errors import InputError
+from ivtorch.runtime.errors import InputError, require
+from ivtorch.runtime.progress import note
+from ivtorch.training.trainers import new_trainer
 
-# A rank may wait this long for the others, while one of them fits a baseline, say.
-_PATIENCE = timedelta(hours=12)
 # Seconds that another rank holds its message back: the first, failing alike, ends it before.
 _GRACE = 3
 
 
-class Machine(NamedTuple):
-    device: torch.device
-    """This rank's."""
-    trainer: dict[str, Any]
-    """Arguments for each `Trainer` of the job."""
-
-
-def trainer_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """With the defaults: no output of Lightning's own, and one GPU or what `torchrun` started."""
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    defaults = {
-        "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
-        "devices": local or 1,
-        "num_nodes": int(os.environ.get("WORLD_SIZE", local)) // local if local else 1,
-        "num_sanity_val_steps": 0,
-        "logger": False,
-        "enable_model_summary": False,
-        "enable_progress_bar": False,
-    }
-    return defaults | dict(options or {})
-
-
 @contextmanager
-def launched(options: Mapping[str, Any] | None = None) -> Iterator[Machine]:
-    """Run the block on every rank. As under a `Trainer`, each is a new run of this program."""
-    options = trainer_options(options)
+def launched(options: Mapping[str, Any] | None = None) -> Iterator[torch.device]:
+    """Run the block on every rank, each a new run of this program. It is given its device.
+
+    Every `Trainer` with these options then finds its ranks running.
+    """
     with quiet():
-        try:
-            trainer = Trainer(**options)
-        except (TypeError, ValueError, RuntimeError, MisconfigurationException) as error:
-            raise InputError(f"the Trainer's options do not work: {error}") from None
-        if trainer.world_size == 1 or ranks.joined():
-            device, launcher = trainer.strategy.root_device, None
-        else:
-            layout = {name: options[name] for name in ("accelerator", "devices", "num_nodes")}
-            fabric = Fabric(strategy=DDPStrategy(timeout=_PATIENCE), **layout)
-            fabric.launch()
-            device, launcher = fabric.device, fabric.strategy.launcher
+        trainer = new_trainer(options)
+        strategy = trainer.strategy
+        if trainer.world_size > 1 and not ranks.joined():
+            require(
+                not isinstance(strategy.launcher, _MultiProcessingLauncher),
+                "several devices need the strategy ddp, from a script and not from a notebook",
+            )
+            if "SLURM_JOB_ID" in os.environ and not strategy.launcher:
+                note(f"Waiting for all {trainer.world_size} tasks, which srun must have started")
+            if isinstance(strategy, DDPStrategy):
+                strategy._timeout = ranks.PATIENCE
+            if strategy.launcher:
+                strategy.launcher.launch(lambda: None)
+            strategy.setup_environment()
+    require(
+        trainer.world_size == ranks.count(),
+        f"the job has {ranks.count()} processes, but its options name {trainer.world_size} devices",
+    )
+    device, processes = strategy.root_device, getattr(strategy.launcher, "procs", ())
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    note(f"Running on {ranks.count()} × {kind}")
     try:
-        yield Machine(device, options)
-        ranks.gather(None)
+        with _exit_on_sigterm():
+            yield device
+            ranks.wait()
     except BaseException as error:
+        # That exit handler waits for the other ranks, which under NCCL may never come.
+        atexit.unregister(_destroy_dist_connection)
         lost = isinstance(error, RuntimeError) and "by peer" in str(error)
-        if not ranks.first():
+        if not ranks.first() and isinstance(error, Exception):
             time.sleep(_GRACE * (1 + lost))
-        for process in getattr(launcher, "procs", ()):
-            process.send_signal(signal.SIGKILL)
+        for process in processes:
+            process.kill()
         if lost:
             raise InputError("another rank has stopped") from None
         raise
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """As an exception, so that the other ranks are ended too."""
+
+    def leave(number: int, _: Any) -> None:
+        raise SystemExit(128 + number)
+
+    ours = _in_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class KeepSigterm(Callback):
+    """Lightning's handler would exit with success, or wait for ranks that got no signal."""
+
+    def on_fit_start(self, *_: Any) -> None:
+        self.handler = signal.getsignal(signal.SIGTERM)
+
+    def on_train_start(self, *_: Any) -> None:
+        if _in_main_thread() and self.handler is not None:
+            signal.signal(signal.SIGTERM, self.handler)
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 @contextmanager

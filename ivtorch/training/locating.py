@@ -15,14 +15,13 @@ from ivtorch.backends.frames import TemporalConvolutions
 from ivtorch.data.activity import PAUSE, RANGE_DB, STEP, Habits, loudness, runs
 from ivtorch.data.clips import Clips
 from ivtorch.functional.batches import map_batches, pad
-from ivtorch.functional.randomness import seeded
 from ivtorch.functional.sequences import valid_mask
 from ivtorch.models.tracker import Tracker
 from ivtorch.runtime import ranks
-from ivtorch.runtime.progress import track
 from ivtorch.runtime.waveforms import Waveform, loaded
+from ivtorch.training.phases import Phase
 
-# The small head learns from at most this many seconds, and from this many blocks in a step.
+# The locating head learns from at most this many seconds, and from this many blocks in a step.
 _SECONDS, _STEP_BLOCKS = 7200, 2048
 _REACH, _HIDDEN, _RATE, _DROPOUT = 0.56, 64, 1.5e-3, 0.3
 # This much of a clip's mean vector is subtracted, and with it some of its background.
@@ -53,18 +52,9 @@ class Locator:
     def by_loudness(self) -> Located:
         return self._located([np.ones((1, len(self.labels)))] * len(self.untimed), 1.0)
 
-    def by_small_head(
-        self, tracker: Tracker, clips: Clips, others: Sequence[Waveform], steps: int, seed: int
-    ) -> Located:
-        """It learns from the clips, and from other sounds, which a single class needs."""
-        if not self.untimed:
-            return self.timed
-        sample = clips.at_most(_SECONDS, seed)
-        targets = torch.cat([sample.targets, torch.zeros(len(others), len(self.labels))])
-        waveforms = [*sample.waveforms, *others]
-        vectors = ranks.shared_list(partial(_contrasted, tracker, nn.Identity()), waveforms)
-        head = ranks.from_first(lambda: _small_head(tracker, vectors, targets, steps, seed))
-        scores = ranks.shared_list(partial(_contrasted, tracker, head), self.waveforms)
+    def by_head(self, tracker: Tracker, head: nn.Module) -> Located:
+        """With the trained locating head."""
+        scores = ranks.shared_list(partial(_contrasted, tracker, head.eval()), self.waveforms)
         return self._located([x.float().sigmoid().numpy() for x in scores], tracker.block)
 
     def _loudness(self, waveform: Waveform) -> np.ndarray:
@@ -122,36 +112,46 @@ def _mask(stretches: np.ndarray, steps: int) -> np.ndarray:
 
 @torch.no_grad()
 def _contrasted(tracker: Tracker, head: nn.Module, waveforms: Sequence[Waveform]) -> list[Tensor]:
-    """What the head, which is on the CPU, makes of each clip's contrasted block vectors."""
+    """What the head makes of each clip's contrasted block vectors, on the CPU."""
 
     def each(*batch: Tensor) -> list[Tensor]:
-        return [head((x - _CONTRAST * x.mean(0)).cpu()[None])[0] for x in tracker.vectors(*batch)]
+        return [head((x - _CONTRAST * x.mean(0))[None])[0].cpu() for x in tracker.vectors(*batch)]
 
     return map_batches(each, waveforms, tracker.centre.device)
 
 
-def _small_head(
-    tracker: Tracker, vectors: Sequence[Tensor], targets: Tensor, steps: int, seed: int
-) -> nn.Module:
-    """Trained on the clips' chances `Σ p^1.5 / Σ p^0.5`, which lie between a mean and a peak.
-
-    Its reach is short, so that a block can only be scored for what sounds near it.
-    """
+def new_locating_head(tracker: Tracker) -> nn.Module:
+    """Its reach is short, so that a block can only be scored for what sounds near it."""
     layers = max(1, round(np.log2(_REACH / tracker.block + 1)))
+    sizes = len(tracker.centre), len(tracker.labels)
+    return TemporalConvolutions(*sizes, _HIDDEN, [2**layer for layer in range(layers)])
+
+
+def locating_phase(
+    tracker: Tracker,
+    head: nn.Module,
+    clips: Clips,
+    others: Sequence[Waveform],
+    steps: int,
+    seed: int,
+) -> Phase:
+    """The head learns the clips' chances `Σ p^1.5 / Σ p^0.5`, between a mean and a peak.
+
+    It also hears other sounds, which a single class needs.
+    """
+    sample, device = clips.at_most(_SECONDS, seed), tracker.centre.device
+    targets = torch.cat([sample.targets, torch.zeros(len(others), len(clips.labels))]).to(device)
+    contrasted = partial(_contrasted, tracker.eval(), nn.Identity())
+    vectors = [x.to(device) for x in ranks.shared_list(contrasted, [*sample.waveforms, *others])]
     size = int(np.clip(_STEP_BLOCKS / np.mean([len(clip) for clip in vectors]), 4, 32))
-    with seeded(seed), torch.enable_grad():
-        dilations = [2**layer for layer in range(layers)]
-        head = TemporalConvolutions(vectors[0].shape[1], targets.shape[1], _HIDDEN, dilations)
-        optimiser = torch.optim.AdamW(head.parameters(), weight_decay=0.1)
-        for step in track(range(steps), "Locating the sounds"):
-            optimiser.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - step / steps))
-            chosen = torch.randint(len(vectors), (size,))
-            batch, lengths = pad([vectors[n] for n in chosen.tolist()])
-            scores = head(nn.functional.dropout1d(batch.mT, _DROPOUT).mT)
-            salience = nn.functional.logsigmoid(scores) / 2
-            weights = salience.where(valid_mask(scores, lengths)[..., None], -torch.inf).softmax(1)
-            pooled = (weights * scores.sigmoid()).sum(1).clamp(1e-6, 1 - 1e-6)
-            optimiser.zero_grad()
-            nn.functional.binary_cross_entropy(pooled, targets[chosen]).backward()
-            optimiser.step()
-    return head
+
+    def loss(_: int) -> Tensor:
+        chosen = torch.randint(len(vectors), (size,))
+        batch, lengths = pad([vectors[n] for n in chosen.tolist()])
+        scores = head(nn.functional.dropout1d(batch.mT, _DROPOUT).mT)
+        salience = nn.functional.logsigmoid(scores) / 2
+        weights = salience.where(valid_mask(scores, lengths)[..., None], -torch.inf).softmax(1)
+        pooled = (weights * scores.sigmoid()).sum(1).clamp(1e-6, 1 - 1e-6)
+        return nn.functional.binary_cross_entropy(pooled, targets[chosen])
+
+    return Phase("locating", steps, head, loss, lambda done: _RATE * min(1, 2 * (1 - done)))

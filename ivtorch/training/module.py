@@ -1,265 +1,298 @@
 """The LightningModule: one `fit` runs EM, fits the heads, tunes end to end and sets thresholds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning.trainer.states import RunningStage
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from ivtorch.config import TrainingConfig
+from ivtorch.config import ModelConfig, TrainingConfig, from_plain, plain
+from ivtorch.data.scenes import Scene
 from ivtorch.detector import Detector
-from ivtorch.functional.batches import batch_indices
 from ivtorch.functional.randomness import seeded
-from ivtorch.metrics import Ranking
 from ivtorch.models.fitting import fit_extractor
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
+from ivtorch.runtime.fingerprints import fingerprint
 from ivtorch.runtime.progress import note
-from ivtorch.runtime.waveforms import Waveform
-from ivtorch.training.data import Batch, ClipDataModule, Step
-from ivtorch.training.finishing import LEAST_VALIDATION, State, finish, fuse_tracker
-from ivtorch.training.heads import Objective
-from ivtorch.training.schedule import Schedule, scheduled_optimiser
+from ivtorch.training.batches import Batch, read_loader
+from ivtorch.training.data import ClipDataModule, Split, loader
+from ivtorch.training.evaluating import EvaluatingModule
+from ivtorch.training.heads import Cached, HeadTraining
+from ivtorch.training.locating import new_locating_head
+from ivtorch.training.objective import Objective
+from ivtorch.training.optimiser import new_optimiser, new_scheduler
+from ivtorch.training.phases import Phases
+from ivtorch.training.steps import Epochs, Schedule, Step, endless, given_loaders, interleaved
 from ivtorch.training.tracking import TrackerTraining
+from ivtorch.training.trainers import require_full_weights
+from ivtorch.training.tuning import clip_loss
+from ivtorch.training.validation import heads_precision
 from ivtorch.workspace import Workspace
 
 # Seconds up to which a recording that is as long as the training clips is scored whole.
 _LONGEST_WHOLE_CLIP, _LONGEST_SPAN = 600, 60
 
 
-class DetectorModule(LightningModule):
-    """Trains a detector from a `ClipDataModule`. If `tuning.epochs` is 0, no stream is tuned.
+class DetectorModule(EvaluatingModule):
+    """Trains a detector under any `Trainer`, which decides on epochs, stopping and checkpoints.
 
-    The tracker learns from scenes in every epoch. The heads for clips are first finished on the
-    frozen extractor and kept; the tuned ones replace them only if they rank the validation clips
-    better. The figures of the finished model end up in `detector.validation`.
+    `fit` takes a `ClipDataModule`, or loaders of `(waveforms, targets)` at the model's sample
+    rate. It runs EM, and begins the first epoch by fitting the heads on cached vectors. All
+    further steps tune the whole chain, on clips and on scenes. Every checkpoint holds a finished
+    `detector`, whose thresholds belong to its weights.
 
     Args:
-        detector: Trained in place.
-        config: The same that the DataModule has.
-        seed: Of EM's start and of the back-ends.
+        detector: Trained in place; or the `ModelConfig` of a new one, together with `labels`.
+            A tracker without a parameter that requires a gradient is left as it is.
+        config: How it is trained.
+        seed: Of everything random.
         workspace: Where EM keeps its progress, and what does not fit in memory.
         skip_em: Whether the detector's extractor is fitted already. The tracker's still gets EM.
+        labels: The K class names of a new detector.
     """
 
     def __init__(
         self,
-        detector: Detector,
-        config: TrainingConfig | None = None,
+        detector: Detector | ModelConfig | dict[str, Any],
+        config: TrainingConfig | dict[str, Any] | None = None,
         seed: int = 0,
         workspace: Workspace | None = None,
         skip_em: bool = False,
+        labels: Sequence[str] = (),
     ) -> None:
-        super().__init__()
-        self.detector, self.config, self.seed = detector, config or TrainingConfig(), seed
-        self.workspace, self.skip_em = workspace, skip_em
-        self.objective = Objective(self.config)
-        self.ranking = Ranking(len(detector.labels))
-        # What a checkpoint needs beside the weights: L2 by head, the frozen model, the best epoch.
-        self.progress: dict[str, Any] = {}
-        self.tracking: TrackerTraining | None = None
-        self._epochs = self.config.tuning.epochs
-        self._idle: list[nn.Parameter] = []
-
-    @property
-    def data(self) -> ClipDataModule:
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, ClipDataModule):
-            raise TypeError("DetectorModule is fitted with datamodule=ClipDataModule(...)")
-        return data
-
-    def on_fit_start(self) -> None:
-        data, detector = self.data, self.detector
-        require(
-            (data.training.sample_rate, list(data.training.labels))
-            == (detector.config.sample_rate, detector.labels),
-            "the clips must have the detector's sample rate and labels",
-        )
-        if detector.tracker:
-            sides = data.training, data.validation
-            self.tracking = TrackerTraining(detector.tracker, *sides, self.config, self.seed)
-        if not self.trainer.ckpt_path:
-            self._start()
-        elif self.tracking:
-            self.tracking.use(self.progress["located"])
-        if self.tracking:
-            data.step_scenes = self.tracking.step_scenes
-        data.wants_clips = not self.progress["stopped"]
-        if self.progress["epochs_left"]:
-            detector.train()
-        else:
-            self.trainer.limit_train_batches = 0
-            self.on_train_end()
+        settings: TrainingConfig = from_plain(TrainingConfig, config or {})
+        with seeded(seed):
+            if not isinstance(detector, Detector):
+                detector = Detector(from_plain(ModelConfig, detector), labels)
+            super().__init__(detector, Objective(settings), settings, seed)
+            self.locator = detector.tracker and new_locating_head(detector.tracker)
+        configs = {"detector": plain(detector.config), "config": plain(settings)}
+        self.save_hyperparameters(configs | {"labels": detector.labels, "seed": seed})
+        self.workspace, self.skip_em = workspace or Workspace(), skip_em
+        self.heads = HeadTraining(detector, self.objective, seed)
+        self.schedule = Schedule()
+        self.tunes_clips = True
+        """A callback may clear this, so that only the tracker goes on learning."""
+        self.cached: Cached | None = None
+        self.frozen_precision = 0.0
+        """The average precision on the validation clips of the heads, before any tuning."""
+        self._resumed: dict[str, Any] = {}
+        self._held_still: list[nn.Parameter] = []
 
     def setup(self, stage: str) -> None:
+        trainer = self.trainer
+        require_full_weights(trainer)
         if stage != "fit":
             return
-        most, wanted = self.trainer.max_epochs, self.config.tuning.epochs
-        self._epochs = wanted if most is None or most < 0 else min(wanted, most)
-        if tracker := self.detector.tracker:
-            scene_steps = math.ceil(self.config.scenes.steps / max(1, self._epochs))
-            self.data.schedule = Schedule(self.data.clip_steps, scene_steps)
-            tracker.extractor.requires_grad_(self._epochs > 0)
-            # The frame head needs its epoch even where no stream is tuned.
-            if most == 0:
-                self.trainer.fit_loop.max_epochs = 1
+        require(
+            trainer.world_size == ranks.count(),
+            f"the job has {ranks.count()} processes, but the Trainer uses {trainer.world_size}",
+        )
+        self._tuning_epochs = self.config.tuning.epochs if trainer.max_epochs else 0
+        # The heads need their epoch even where no stream is tuned.
+        trainer.fit_loop.max_epochs = trainer.max_epochs or 1
+        if not self._tuning_epochs:
+            parts = filter(None, (self.detector, self.detector.tracker))
+            streams = chain(*(part.extractor.parameters() for part in parts))
+            self._held_still += [p.requires_grad_(False) for p in streams if p.requires_grad]
 
-    def _start(self) -> None:
-        """EM, and finished heads. Tuning starts from heads that never saw the validation clips."""
-        data, detector = self.data, self.detector.eval()
-        detector.span.fill_(data.span)
-        most = _LONGEST_WHOLE_CLIP if detector.tracker else _LONGEST_SPAN
-        detector.longest.fill_(min(np.quantile(data.seconds, 0.98), most))
-        if not self.skip_em:
-            waveforms = [*data.training.waveforms, *data.validation.waveforms, *data.unlabelled]
-            em = self.config.em
-            fit_extractor(detector.extractor, waveforms, em, self.seed, None, self.workspace)
-        self.progress = {"l2": {}, "best_score": -1.0, "best_epoch": -1}
-        unaware_heads, scores = finish(detector, data, self.progress["l2"])
-        self.progress["frozen"] = self._snapshot(), detector.validation, scores
-        room_to_gain = detector.validation.get("average_precision", 1) < 1
-        tuned = bool(self._epochs and room_to_gain and len(data.validation) >= LEAST_VALIDATION)
-        self.progress |= {"tuned": tuned, "stopped": not tuned}
-        self.progress["epochs_left"] = tuned or bool(self.tracking)
-        if tuned:
-            detector.heads.load_state_dict(unaware_heads)
-        if self.tracking:
-            self.tracking.start(data.unlabelled, self.workspace)
-            self.progress["located"] = self.tracking.located
-
-    def _snapshot(self) -> State:
-        """Of all but the tracker, whose training is never undone."""
-        state = self.detector.state_dict()
-        return {name: x.clone() for name, x in state.items() if not name.startswith("tracker.")}
+    def teardown(self, stage: str) -> None:
+        while self._held_still:
+            self._held_still.pop().requires_grad_(True)
 
     def configure_optimizers(self) -> Any:
-        rates = scheduled_optimiser(
-            self.detector, self.objective, self.config, self.data.schedule, max(1, self._epochs)
-        )
+        def progress() -> tuple[tuple[int, int], tuple[int, int]]:
+            return self.schedule.done(self.steps_done), self.schedule.done(self.planned_steps)
+
+        if not (self.trainer.current_epoch or self._resuming):
+            self.schedule = Schedule()
+        optimiser = new_optimiser(self.detector, self.objective, self.config, self.locator)
         return {
-            "optimizer": rates.optimizer,
-            "lr_scheduler": {"scheduler": rates, "interval": "step"},
+            "optimizer": optimiser,
+            "lr_scheduler": new_scheduler(optimiser, self.config, progress),
         }
 
-    def training_step(self, step: Step, batch_idx: int) -> Tensor:
-        """Soft F1 does not add up over clips, so every rank takes the loss of the whole batch."""
-        losses = {}
-        with seeded(self.seed + self.global_step, self.device):
-            if step.clips:
-                losses["loss"] = self._clip_loss(*step.clips)
-            if self.tracking and step.scenes is not None:
-                done = self.data.schedule.done(self.global_step)[1]
-                losses["scene_loss"] = self.tracking.loss(step.scenes, done, self.objective.loss)
-        self.log_dict(losses, prog_bar=True, batch_size=1)
-        detector = self.detector
-        resting = [] if step.clips else [detector.extractor, detector.heads]
-        resting += [detector.tracker] if detector.tracker and step.scenes is None else []
-        self._idle = [p for part in resting for p in part.parameters() if p.requires_grad]
-        # DDP waits for a gradient of every parameter, and Lightning for a loss in every step.
-        idle = self._idle if ranks.together() or not losses else []
-        return torch.stack([*losses.values(), *(0 * p.flatten()[0] for p in idle)]).sum()
-
-    def on_before_optimizer_step(self, optimizer: Any) -> None:
-        # Without a gradient, Adam leaves a parameter alone; with a zero one, it would drift on.
-        for parameter in self._idle:
-            parameter.grad = None
-        if self.detector.tracker:
-            nn.utils.clip_grad_norm_(self.detector.tracker.parameters(), 1.0)
-
-    def _clip_loss(self, waveforms: Sequence[Waveform], targets: Tensor) -> Tensor:
-        # A rank without clips scores a stand-in, so that it too has gradients to average.
-        mine = self._scores(waveforms or [torch.zeros(self.detector.config.sample_rate)])
-        scores = ranks.gather_with_gradient(mine[: len(waveforms)], len(targets))
-        # Each head answers for the labels alone, or the windows would not learn where events are.
-        with ranks.alone():
-            losses = [
-                self.objective(self.detector.margins(own), targets.to(own))
-                + self.progress["l2"][head.view] * head.penalty()
-                for head, own in zip(self.detector.each_head(), scores.unbind(1), strict=True)
-            ]
-        weights = self.detector.fusion[: len(losses)]
-        return (torch.stack(losses) * weights).sum() / weights.sum()
-
-    def _scores(self, waveforms: Sequence[Waveform]) -> Tensor:
-        """`(B, heads, K)`. Past `pass_seconds`, each part is computed again for its gradient."""
-
-        def score(clips: Sequence[Waveform], _: Tensor) -> Tensor:
-            embeddings = self.detector.extractor.embed_each(clips)
-            return torch.stack(self.detector.head_scores(embeddings), 1)
-
-        # The tensor tells `checkpoint` which device's random state to restore.
-        here = self.detector.fusion
-        if self.data.fits_in_one_pass(waveforms):
-            return score(waveforms, here)
-        parts = batch_indices(waveforms)
-        scores = [
-            checkpoint(score, [waveforms[index] for index in part], here, use_reentrant=False)
-            for part in parts
-        ]
-        return torch.cat(scores)[torch.tensor([i for part in parts for i in part]).argsort()]
-
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        """Ranks the clips by the heads alone, which is what their tuning can improve."""
-        detector = self.detector
-        if batch.waveforms and not self._resting:
-            with detector.extractor.unchanged():
-                embeddings = detector.extractor.embed_each(batch.waveforms)
-            scores = detector.fuse(detector.head_scores(embeddings)) - detector.thresholds
-            self.ranking.update(scores, batch.targets[ranks.rank() :: ranks.count()].to(scores))
+    @property
+    def planned_steps(self) -> int:
+        """The training steps of the whole `fit`, unless it stops early."""
+        trainer, schedule = self.trainer, self.schedule
+        epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else 10**6
+        limit = trainer.limit_train_batches
+        length = min(limit, schedule.length) if isinstance(limit, int) else limit * schedule.length
+        steps = schedule.warm_up + round(length) * (epochs or 1)
+        most = trainer.max_steps * trainer.accumulate_grad_batches
+        return min(steps, most) if most >= 0 else steps
 
     @property
-    def _resting(self) -> bool:
-        """Whether only the tracker is still learning."""
-        return self.trainer.state.fn == "fit" and self.progress["stopped"]
+    def _resuming(self) -> bool:
+        return bool(self.trainer.ckpt_path)
 
-    def on_validation_epoch_end(self) -> None:
-        if self._resting:
-            score = self.progress["frozen"][1].get("average_precision", 0.0)
-            score = self.progress["best_score"] if self.progress["tuned"] else score
+    def on_fit_start(self) -> None:
+        trainer, detector = self.trainer, self.detector
+        self.split, batches, length = self._read_data()
+        going_on = self._resuming or trainer.current_epoch > 0
+        require(
+            not self._resuming or self._resumed["data"] == self._data_key(),
+            f"{trainer.ckpt_path} is a checkpoint of other clips. To learn from these with its "
+            "weights, load it with load_from_checkpoint, and fit without it",
+        )
+        tracker = detector.tracker
+        old, self.tracking = self.tracking, None
+        if tracker and any(p.requires_grad for p in tracker.parameters()):
+            self.tracking = TrackerTraining(tracker, self.split, self.objective, self.seed)
+        warm = self.steps_done > 0 and self.steps_done >= self.schedule.warm_up
+        if going_on and warm:
+            if self.tracking:
+                self.tracking.use(old.located if old else self._resumed["located"])
         else:
-            score = float(self.ranking.compute()["mean_average_precision"])
-            self.ranking.reset()
-        self.log("average_precision", score, prog_bar=True, sync_dist=True)
-        fitting = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
-        if fitting and not self._resting and score > self.progress["best_score"]:
-            best = {"best_score": score, "best_epoch": self.current_epoch, "best": self._snapshot()}
-            self.progress |= best
+            trained = bool(self._resumed.get("warm") or self.cached) and not going_on
+            self.steps_done, self.tunes_clips = 0, True
+            self.schedule = Schedule(self._start(trained))
+        clip_steps = length if self._tuning_epochs or trainer.max_epochs != 1 else 0
+        scene_steps = math.ceil(self.config.scenes.steps / max(1, self._tuning_epochs))
+        self.schedule = Schedule(
+            self.schedule.warm_up, clip_steps, scene_steps * bool(self.tracking)
+        )
+        if self.planned_steps <= self.schedule.warm_up and self.schedule.length:
+            note(f"Not tuning: the Trainer stops within the {self.schedule.warm_up} warm-up steps")
+        clips = partial(self._clips_from, batches, length)
+        steps = interleaved(self.schedule, lambda: self.steps_done, clips, self._scenes_from)
+        self._epochs = Epochs(trainer, self.schedule, steps)
+        self._epochs.replace_loader()
+        self.train()
 
-    def on_train_epoch_end(self) -> None:
-        progress, last = self.progress, self.current_epoch + 1 >= self._epochs
-        if last or self.current_epoch - progress["best_epoch"] >= self.config.tuning.patience:
-            progress["stopped"], self.data.wants_clips = True, False
-        if last or (progress["stopped"] and not self.tracking):
-            self.trainer.should_stop, progress["epochs_left"] = True, False
-
-    def on_train_end(self) -> None:
-        detector, progress = self.detector.eval(), self.progress
-        frozen, figures, scores = progress["frozen"]
-        if progress["tuned"]:
-            detector.load_state_dict(progress.get("best", {}), strict=False)
-            tuned_scores = finish(detector, self.data, progress["l2"])[1]
-            before, after = (x["average_precision"] for x in (figures, detector.validation))
-            kept = "tuned" if after > before else "frozen"
-            note(
-                f"Validation average precision: {before:.3f} frozen, {after:.3f} tuned; "
-                f"keeping {kept}"
+    def _read_data(self) -> tuple[Split, Any, int]:
+        """The clips, the loader for tuning, and how many batches that has."""
+        trainer, detector = self.trainer, self.detector
+        rate, labels = detector.config.sample_rate, detector.labels
+        loaders = given_loaders(trainer, RunningStage.TRAINING)
+        require(len(loaders) == 1, "fit needs one loader of training clips, or a ClipDataModule")
+        if isinstance(data := getattr(trainer, "datamodule", None), ClipDataModule):
+            require(
+                (data.split.training.sample_rate, list(data.split.training.labels))
+                == (rate, labels),
+                "the clips must have the detector's sample rate and labels",
             )
-            if after > before:
-                frozen, figures, scores = {}, detector.validation, tuned_scores
-        detector.load_state_dict(frozen, strict=False)
-        detector.validation = figures
+            split, length = data.split, len(loaders[0])
+        else:
+            memory, held_out = (
+                self.workspace.memory,
+                given_loaders(trainer, RunningStage.VALIDATING),
+            )
+            with seeded(self.seed):
+                training, length = read_loader(loaders[0], labels, rate, memory)
+                split = Split(training, read_loader(chain(*held_out), labels, rate, memory / 4)[0])
+            require(len(training) > 1, "training needs at least two clips")
+        if not len(split.validation):
+            note("No validation set: the thresholds keep their defaults")
+        return split, loaders[0], length
+
+    def _data_key(self) -> str:
+        return fingerprint(
+            [self.split.training.targets.sum(0), self.split.validation.targets.sum(0)]
+        )
+
+    def _start(self, trained: bool) -> int:
+        """Run EM, and queue the phases of the warm-up. Returns how many steps they take.
+
+        A detector that has been trained keeps its heads, and is only tuned further.
+        """
+        split, detector = self.split, self.detector.eval()
+        detector.span.fill_(split.span)
+        most = _LONGEST_WHOLE_CLIP if detector.tracker else _LONGEST_SPAN
+        detector.longest.fill_(min(np.quantile(split.seconds, 0.98), most))
+        if not (self.skip_em or trained):
+            waveforms = [*split.training.waveforms, *split.validation.waveforms, *split.unlabelled]
+            report = partial(self._record_em, "em_")
+            em, extractor = self.config.em, detector.extractor
+            fit_extractor(extractor, waveforms, em, self.seed, None, self.workspace, report)
+        penalties = [] if trained else self.heads.penalties(split)
+        phases, steps = [self._fit_heads(penalties)], len(penalties) * self.heads.steps
+        if self.tracking and self.locator:
+            self.tracking.start(self.workspace, partial(self._record_em, "em_tracker_"), trained)
+            phases.append(self.tracking.locate(self.locator))
+            steps += self.tracking.locating_steps
+        self.run_phases(chain(*phases))
+        return steps
+
+    def _record_em(self, prefix: str, name: str, objectives: list[float]) -> None:
+        for iteration, objective in enumerate(objectives):
+            self.record({prefix + name: objective}, iteration)
+
+    def _fit_heads(self, penalties: Sequence[float]) -> Phases:
+        if penalties:
+            self.cached = self.heads.cache(self.split)
+            yield from self.heads.search(self.cached, penalties)
+            if held_out := self.cached.validation:
+                opinions = self.heads.opinions(held_out)
+                self.frozen_precision = heads_precision(self.detector, opinions, held_out.targets)
+                self.record({"frozen_average_precision": self.frozen_precision}, self.steps_done)
+
+    def _clips_from(self, batches: Any, length: int, first: int) -> Iterator[Batch | None]:
+        source = endless(batches, length, first, self.seed)
+        while True:
+            yield Batch.of(next(source), len(self.detector.labels)) if self.tunes_clips else None
+
+    def _scenes_from(self, first: int) -> Iterator[Sequence[Scene]]:
         if self.tracking:
-            self.tracking.tracker.requires_grad_(True)
-            event_figures = self.tracking.finish()
-            fuse_tracker(detector, self.data, scores)
-            detector.validation = detector.validation | event_figures
+            gpu = self.device.type == "cuda"
+            yield from loader(
+                self.tracking.batches(), range(first, 2**62), self.config.workers, gpu
+            )
+
+    def losses(self, batch: Step) -> Mapping[nn.Module, Tensor]:
+        detector, losses = self.detector, dict[nn.Module, Tensor]()
+        clip_step, scene_step = self.schedule.done(self.steps_done)
+        if batch.clips and self.tunes_clips:
+            part = nn.ModuleList([detector.extractor, detector.heads, self.objective]).train()
+            losses[part] = clip_loss(self.heads, batch.clips)
+            self.record_loss("clip", losses[part], clip_step)
+        if self.tracking and batch.scenes is not None:
+            part = nn.ModuleList([self.tracking.tracker, self.objective]).train()
+            losses[part] = self.tracking.loss(batch.scenes, scene_step)
+            self.record_loss("scene", losses[part], scene_step)
+        if losses:
+            total = torch.stack(list(losses.values())).sum().detach()
+            self.log("train_loss", total, prog_bar=True, batch_size=1)
+        return losses
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        super().on_before_optimizer_step(optimizer)
+        if self.tracking and not self.phase:
+            nn.utils.clip_grad_norm_(self.tracking.tracker.parameters(), 1.0)
+
+    def on_fit_end(self) -> None:
+        super().on_fit_end()
+        # That ends the loaders' workers.
+        self._epochs.steps = iter(())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["progress"] = self.progress
+        super().on_save_checkpoint(checkpoint)
+        if self.steps_done and hasattr(self, "split"):
+            self._resumed = {
+                "steps_done": self.steps_done,
+                "schedule": list(self.schedule),
+                "warm": self.steps_done >= self.schedule.warm_up,
+                "data": self._data_key(),
+                "located": self.tracking and self.tracking.located,
+                "l2": dict(self.heads.l2),
+                "tunes_clips": self.tunes_clips,
+                "frozen_precision": self.frozen_precision,
+            }
+        checkpoint["ivtorch"] = self._resumed | {"validation": self.detector.validation}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.progress = checkpoint["progress"]
+        saved = checkpoint.get("hyper_parameters", {}).get("labels")
+        require(saved == self.detector.labels, f"the checkpoint is of other labels: {saved}")
+        self._resumed = state = checkpoint["ivtorch"]
+        self.detector.eval().validation = state["validation"]
+        if "steps_done" in state:
+            self.steps_done, self.schedule = state["steps_done"], Schedule(*state["schedule"])
+            self.heads.l2, self.tunes_clips = state["l2"], state["tunes_clips"]
+            self.frozen_precision, self.tracking = state["frozen_precision"], None
