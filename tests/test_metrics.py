@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import brentq
+from scipy.stats import binomtest
 from sklearn import metrics as reference
 
 from ivtorch.data.clips import Event
@@ -18,7 +19,7 @@ def in_batches(metric, scores, targets):
     return metric.compute()
 
 
-def test_f1_matches_scikit_learn_and_keeps_absent_classes_in_the_mean():
+def test_f1_matches_scikit_learn_and_keeps_missed_and_invented_classes_in_the_mean():
     scores, targets = torch.randn(200, 4), torch.rand(200, 4) < 0.3
     scores[:, 0], targets[:, 1] = -1, False
     found = in_batches(F1(4), scores, targets)
@@ -59,6 +60,30 @@ def test_bootstrap_intervals_have_the_binomial_width_and_widen_with_copies_of_a_
         "recall"
     ]
     assert higher - lower > 2.5 * (high - low)
+
+
+def test_a_class_that_is_neither_present_nor_predicted_is_in_no_mean():
+    targets = torch.eye(3)[[0, 0, 1, 1]]
+    counted = F1(3)(targets, targets)
+    assert (counted["macro_f1"], counted["macro_pr_f1"]) == (1, 1)
+    assert F1(3)(torch.zeros(2, 3), torch.zeros(2, 3))["macro_f1"] == 0
+    figures = bootstrap(targets, targets, targets, list("abcd"))
+    assert figures["macro_f1"][0] == 1
+    assert figures["f1"][0].isnan().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(("right", "total"), [(4, 4), (0, 4), (7, 10), (40, 40)])
+def test_intervals_of_few_clips_are_clopper_and_pearsons(right, total):
+    targets, decisions = (torch.arange(total) < right)[:, None], torch.ones(total, 1)
+    figures = bootstrap(decisions, decisions, targets, list(map(str, range(total))))
+    exact = binomtest(right, total).proportion_ci()
+    assert figures["precision"][1:, 0].tolist() == pytest.approx(exact, abs=0.03)
+
+
+def test_no_figure_of_a_few_sources_is_certain():
+    targets = torch.eye(2).repeat(50, 1)
+    for name, figure in bootstrap(targets, targets, targets, list("abcd") * 25).items():
+        assert (figure[2] - figure[1] > 0.5).all(), name
 
 
 @pytest.mark.filterwarnings("ignore")

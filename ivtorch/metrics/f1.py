@@ -12,7 +12,7 @@ class F1(Metric):
     """`precision`, `recall` and `f1` by class, and `macro_f1`, `macro_pr_f1` and `micro_f1`.
 
     `macro_pr_f1` is Huang's Eq. 8, the harmonic mean of mean precision and mean recall. A class
-    that is never predicted, or never present, has F1 zero and stays in the means.
+    that is never predicted, or never present, has F1 zero. It stays in the means unless it is both.
     """
 
     full_state_update = False
@@ -35,12 +35,13 @@ def f1_figures(counts: Tensor) -> dict[str, Tensor]:
     """From TP, FP and FN, `(3, ..., K)`."""
     hits, false_alarms, misses = counts
     precision, recall = ratio(hits, hits + false_alarms), ratio(hits, hits + misses)
-    mean_precision, mean_recall = precision.mean(-1), recall.mean(-1)
+    classes = (counts.sum(0) > 0).sum(-1)
+    mean_precision, mean_recall = ratio(precision.sum(-1), classes), ratio(recall.sum(-1), classes)
     return {
         "precision": precision,
         "recall": recall,
         "f1": f_beta(counts),
-        "macro_f1": f_beta(counts).mean(-1),
+        "macro_f1": ratio(f_beta(counts).sum(-1), classes),
         "macro_pr_f1": ratio(2 * mean_precision * mean_recall, mean_precision + mean_recall),
         "micro_f1": f_beta(counts.sum(-1)),
     }
