@@ -21,6 +21,12 @@ class Event(NamedTuple):
     score: float = 1.0
 
 
+def kinds_of(targets: Tensor) -> np.ndarray:
+    """`(N, K+1)` booleans, background being the last class."""
+    present = targets.numpy() > 0
+    return np.column_stack([present, ~present.any(1)])
+
+
 @dataclass(frozen=True)
 class Clips:
     """Mono clips with a set of labels each.
@@ -68,7 +74,7 @@ class Clips:
         if self.seconds.sum() <= seconds:
             return self
         shuffled = np.random.default_rng(seed).permutation(len(self))
-        kinds = self._kinds()[shuffled]
+        kinds = kinds_of(self.targets)[shuffled]
         turns = np.where(kinds, kinds.cumsum(0), len(self)).min(1)
         order = shuffled[turns.argsort(kind="stable")]
         elapsed = self.seconds[order].cumsum() - self.seconds[order]
@@ -88,23 +94,18 @@ class Clips:
         """Each clip's fold: groups stay whole, and classes and background are spread evenly."""
         group = self._group_numbers()
         amounts = np.zeros((group.max() + 1, len(self.labels) + 1))
-        np.add.at(amounts, group, self._kinds())
+        np.add.at(amounts, group, kinds_of(self.targets))
         return deal(amounts, count, np.random.default_rng(seed))[group]
 
     def held_out(self, folds: int, seed: int) -> np.ndarray:
         """A mask of about one clip in `folds`. No class, nor background, loses its last source."""
-        fold, present = self.folds(folds, seed), self._kinds()
+        fold, present = self.folds(folds, seed), kinds_of(self.targets)
         # The largest fold is never held out: one big source must not become the validation set.
         sizes = np.bincount(fold, minlength=folds).astype(float)
         sizes[sizes.argmax()] = np.inf
         held = fold == np.abs(sizes - len(self) / folds).argmin()
         lost = held & present[:, ~present[~held].any(0)].any(1)
         return held & ~np.isin(self._group_numbers(), self._group_numbers()[lost])
-
-    def _kinds(self) -> np.ndarray:
-        """`(N, K+1)` booleans, background being the last class."""
-        present = self.targets.numpy() > 0
-        return np.column_stack([present, ~present.any(1)])
 
     def _group_numbers(self) -> np.ndarray:
         if self.groups is None:
