@@ -44,12 +44,12 @@ def read(tmp_path):
         "path\tlabels\tstart\tend\naudio/a.wav\tdog; cat \t0,5\t2\naudio/b.wav\t\t0\t3\n",
         "My clips,,,\n\n Path , LABELS,Start (s),End (s)\n,,,\n"
         "audio\\a.wav,cat;dog;,.5,2\naudio\\b.wav,,0,3",
-        "label,file,start,end\ndog,audio/a.wav,0.5,2\ncat,audio/a.wav,0.5,2\n,audio/b.wav,0,\n",
+        "label,file,start,end\ndog,audio/a.wav,0.5,2\ncat,audio/a.wav,0.5,2\n,audio/b.wav,,\n",
     ],
     ids=["clean", "bom", "semicolons", "tabs", "spreadsheet", "a row a label"],
 )  # fmt: skip
 def test_tables_as_people_save_them(read, text):
-    assert read(text) == [("a", ["cat", "dog"], 1.5), ("b", [], 3)]
+    assert read(text, timing="excerpts") == [("a", ["cat", "dog"], 1.5), ("b", [], 3)]
 
 
 def test_labels_stay_text(read):
@@ -95,7 +95,9 @@ def test_whole_segments_are_excerpts_and_the_option_decides_otherwise(read):
         ("audio/a.wav,Dog\naudio/b.wav,dog ", "'Dog' and 'dog' are nearly the same"),
         ("audio/x.wav,dog\naudio/y.wav,dog", r"(?s)line 2: no such file.*line 3: no such file"),
         ("audio/a.wav,dog,2,1", "line 2: the end, 1.0, is not after the start"),
-        ("audio/a.wav,dog,0:01,2", "line 2: start '0:01' is not a plain number"),
+        ("audio/a.wav,dog,0:61,2", "line 2: start '0:61' is not a plain number"),
+        ("audio/a.wav,dog,0,1\naudio/b.wav,dog,1,", "line 3: has no end"),
+        ("audio/a.wav,dog,0,1\naudio/a.wav,cat,,", "line 3: labels audio/a.wav as a clip"),
         ("audio/a.wav,dog,500,1500", "line 2: .* past the file's end"),
         ("audio/a.wav,dog,,,x\naudio/a.wav,cat,,,y", "line 3: .* two groups"),
         ('audio/a.wav,"dog, cat"\naudio/b.wav,dog', "join labels with ';'"),
@@ -113,7 +115,10 @@ def test_mistakes_are_named(read, rows, message):
 
 @pytest.mark.parametrize(
     ("header", "message"),
-    [("path,tags", "no labels column"), ("path,labels,start_ms", "start_ms"), ("a,b", "no header")],
+    [
+        ("path,tags", "no labels column"),
+        ("a,b", r"no header.*\(path, filename.* line 1 has 'a', 'b'"),
+    ],
 )
 def test_unknown_headers_are_named(read, header, message):
     with pytest.raises(InputError, match=message):
@@ -123,8 +128,8 @@ def test_unknown_headers_are_named(read, header, message):
 def test_audio_is_listed_by_file_or_by_excerpt(tmp_path):
     (table := tmp_path / "t.tsv").write_text("filename\tonset\toffset\na.wav\t0\t1\na.wav\t2\t3\n")
     assert [entry.title for entry in list_audio(table)] == ["a.wav"]
-    table.write_text("path\tstart\tend\na.wav\t0\t1.5\na.wav\t2\t\n")
-    assert [entry.title for entry in list_audio([table])] == ["a.wav#t=0,1.5", "a.wav#t=2"]
+    table.write_text("path\tstart\tend\na.wav\t0\t1.5\na.wav\t2\t3\n")
+    assert [entry.title for entry in list_audio([table])] == ["a.wav#t=0,1.5", "a.wav#t=2,3"]
 
 
 def test_one_long_recording_still_has_validation_clips_but_a_group_stays_whole(read, tmp_path):

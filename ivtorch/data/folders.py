@@ -1,6 +1,7 @@
 """Finding the media in folders, and reading many files with every fault reported at once."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,8 +23,15 @@ _OTHER_SUFFIXES = {
     *(".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".xls", ".xlsx", ".ods", ".ini", ".db"),
     *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".zip", ".py", ".npy", ".npz", ".safetensors"),
     *(".lab", ".textgrid", ".srt", ".cue", ".asd", ".pkf", ".reapeaks", ".aup3", ".url", ".lnk"),
+    *(".rttm", ".ann", ".eaf", ".jams"),
 }
 _OTHER_NAMES = {"readme", "license", "licence", "copying", "notice", "authors", "icon\r"}
+# What archives, file servers and operating systems leave on a disk, deleted files included.
+_SYSTEM_FOLDERS = re.compile(
+    r"__macosx|__pycache__|@eadir|[#@]recycle|\$recycle\.bin|recycler|system volume information"
+    r"|lost\+found|lost\.dir|found\.\d{3}",
+    re.IGNORECASE,
+)
 
 
 class ClassFile(NamedTuple):
@@ -33,11 +41,11 @@ class ClassFile(NamedTuple):
 
 
 def _hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+    return name.startswith(".") or bool(_SYSTEM_FOLDERS.fullmatch(name))
 
 
-def media_files(folder: Path) -> list[Path]:
-    """The files at any depth that may be audio or video, sorted."""
+def visible_files(folder: Path) -> list[Path]:
+    """The files at any depth that are neither hidden nor the system's, sorted."""
     found, visited = [], set()
     for parent, children, names in os.walk(folder, followlinks=True):
         visited.add(Path(parent).resolve())
@@ -46,14 +54,17 @@ def media_files(folder: Path) -> list[Path]:
             for name in children
             if not _hidden(name) and Path(parent, name).resolve() not in visited
         )
-        found += [
-            Path(parent, name)
-            for name in names
-            if not _hidden(name)
-            and name.lower() not in _OTHER_NAMES
-            and Path(name).suffix.lower() not in _OTHER_SUFFIXES
-        ]
+        found += [Path(parent, name) for name in names if not _hidden(name)]
     return sorted(found)
+
+
+def may_be_media(path: Path) -> bool:
+    return path.name.lower() not in _OTHER_NAMES and path.suffix.lower() not in _OTHER_SUFFIXES
+
+
+def media_files(folder: Path) -> list[Path]:
+    """The files at any depth that may be audio or video, sorted."""
+    return list(filter(may_be_media, visible_files(folder)))
 
 
 def class_files(folder: Path, loose: bool = False) -> list[ClassFile]:
@@ -62,7 +73,7 @@ def class_files(folder: Path, loose: bool = False) -> list[ClassFile]:
     A file's source is given by `manifest.csv` (`path`, `source`), else by its name up to `__`.
     """
     require(folder.is_dir(), f"{folder}: no such folder")
-    sources = _listed_sources(folder / "manifest.csv")
+    sources = listed_sources(folder)
     files = []
     for path in media_files(folder):
         top, *below = path.relative_to(folder).parts
@@ -74,8 +85,9 @@ def class_files(folder: Path, loose: bool = False) -> list[ClassFile]:
     return files
 
 
-def _listed_sources(manifest: Path) -> dict[str, str]:
-    if not manifest.exists():
+def listed_sources(folder: Path) -> dict[str, str]:
+    """What the folder's `manifest.csv` gives as the source of each resolved path."""
+    if not (manifest := folder / "manifest.csv").exists():
         return {}
     sources = {}
     for row in read_table(manifest, ["path"], {"group": "source", "filename": "path"}):

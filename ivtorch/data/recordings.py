@@ -1,10 +1,13 @@
 """The audio that a command is pointed at: files, folders and manifests."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from ivtorch.data.annotations import SUFFIXES
 from ivtorch.data.folders import media_files
-from ivtorch.data.manifest import SUFFIXES, Entry, Manifest, read_manifest
+from ivtorch.data.lookup import shared_depth
+from ivtorch.data.manifest import Entry, Manifest, distinctly_named, read_manifest, with_sources
 from ivtorch.runtime.errors import require
 
 Audio = str | Path | Iterable[str | Path]
@@ -12,9 +15,9 @@ Audio = str | Path | Iterable[str | Path]
 
 
 def list_audio(audio: Audio, root: Path | None = None) -> list[Entry]:
-    """Each file, and each excerpt of a manifest that lists excerpts."""
+    """Each file, and each excerpt of a manifest that lists excerpts. No two files share a name."""
     entries: list[Entry] = []
-    for name in [audio] if isinstance(audio, str | Path) else audio:
+    for name in _each(audio):
         path = Path(name)
         if path.is_dir():
             require(files := media_files(path), f"{path}: holds no audio or video files")
@@ -25,7 +28,33 @@ def list_audio(audio: Audio, root: Path | None = None) -> list[Entry]:
             entries += {entry.title: entry for entry in listed}.values()
         else:
             entries.append(Entry(str(name), path))
-    return entries
+    return distinctly_named(entries)
+
+
+def _each(audio: Audio) -> Iterable[str | Path]:
+    return [audio] if isinstance(audio, str | Path) else audio
+
+
+def mirrored_names(audio: Audio, root: Path | None = None) -> dict[str, str]:
+    """For each entry's title, a relative path without a suffix, for a result file of its own.
+
+    It is the recording's path from the deepest folder that holds all of `audio`. A recording
+    keeps its suffix where another differs from it in nothing else, and an excerpt has its times.
+    """
+    entries = list_audio(named := list(_each(audio)), root)
+    paths = [Path(os.path.abspath(entry.path)) for entry in entries]  # noqa: PTH100
+    folders = [Path(os.path.abspath(x)) for x in named if Path(x).is_dir()]  # noqa: PTH100
+    places = [folder.parts for folder in folders] + [path.parent.parts for path in paths]
+    depth = max(1, shared_depth(places))
+    sharing: dict[str, set[Path]] = {}
+    for path in paths:
+        sharing.setdefault(str(path.parent / path.stem).casefold(), set()).add(path)
+    names = {}
+    for entry, path in zip(entries, paths, strict=True):
+        alone = len(sharing[str(path.parent / path.stem).casefold()]) == 1
+        name = (path.stem if alone else path.name) + entry.title.removeprefix(entry.name)
+        names[entry.title] = "/".join([*path.parent.parts[depth:], name])
+    return names
 
 
 def with_background(manifest: Manifest, audio: Audio, root: Path | None = None) -> Manifest:
@@ -34,4 +63,4 @@ def with_background(manifest: Manifest, audio: Audio, root: Path | None = None) 
     more = [
         e._replace(labels=()) for e in list_audio(audio, root) if e.path.resolve() not in listed
     ]
-    return manifest._replace(entries=[*manifest.entries, *more])
+    return Manifest(distinctly_named([*manifest.entries, *with_sources(Manifest(more)).entries]))

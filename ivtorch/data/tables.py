@@ -4,15 +4,18 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from ivtorch.runtime.errors import InputError, require
 
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20
+# What `write_rows` puts before text that a spreadsheet would run.
+_GUARD = re.compile(r"^'(?=[-=+@\t\r])")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,13 @@ class Row:
         return float(text.replace(",", "."))
 
 
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    columns: list[str]
+    """In lower case, with `_` for spaces."""
+
+
 def read_table(
     path: Path, required: Collection[str], aliases: Mapping[str, str] | None = None
 ) -> list[Row]:
@@ -58,47 +68,83 @@ def read_table(
 
     Column names are taken in lower case with `_` for spaces, and then renamed by `aliases`.
     """
+
+    def renamed(names: list[str]) -> list[str]:
+        # A column's own name wins over another column's alias.
+        usable = {alias: name for alias, name in (aliases or {}).items() if name not in names}
+        return [usable.get(name, name) for name in names]
+
+    require_utf8(text := read_text(path), path)
+    header = find_header(text, lambda names: set(required) <= set(renamed(names)))
+    if header is None:
+        raise no_header(path, text, f"the columns {', '.join(required)}")
+    rows = read_rows(path, text, header._replace(columns=renamed(header.columns)))
+    require(rows, f"{path}: has no rows under its header")
+    return rows
+
+
+def read_text(path: Path) -> str:
+    """Bytes that are not UTF-8 are kept, since a file's name may hold them."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        delimiter, header_line, columns = _find_header(text, required, aliases or {})
-        lines = csv.reader(
-            io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
-        )
-        rows = []
+        return path.read_bytes().decode("utf-8-sig", "surrogateescape")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def require_utf8(text: str, place: object) -> None:
+    if re.search("[\0\udc80-\udcff]", text):
+        raise InputError(f"{place}: is not UTF-8 text; save it as UTF-8, or as 'CSV UTF-8'")
+
+
+def find_header(text: str, accept: Callable[[list[str]], object]) -> Header | None:
+    """The first of the top lines whose names are accepted."""
+    return next((header for header in _top_lines(text) if accept(header.columns)), None)
+
+
+def no_header(path: Path, text: str, needed: str) -> InputError:
+    require_utf8(text, path)
+    line, _, names = max(_top_lines(text), key=lambda h: len(h.columns), default=(1, "", []))
+    found = f"line {line} has {', '.join(repr(x[:40]) for x in names[:20])}"
+    return InputError(
+        f"{path}: has no header line with {needed}; {found * bool(names) or 'it is empty'}"
+    )
+
+
+def _top_lines(text: str) -> Iterable[Header]:
+    for number, line in enumerate(islice(io.StringIO(text, newline=None), _TITLE_ROWS), 1):
+        for delimiter in _DELIMITERS:
+            cells = next(
+                csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
+            )
+            yield Header(number, delimiter, ["_".join(cell.lower().split()) for cell in cells])
+
+
+def read_rows(path: Path, text: str, header: Header) -> list[Row]:
+    """The lines under the header that are not blank."""
+    first, delimiter, columns = header
+    repeated = sorted({name for name in columns if name and columns.count(name) > 1})
+    require(not repeated, f"{path}: has more than one column for {', '.join(repeated)}")
+    # Label Studio puts all of a recording's regions into one cell.
+    csv.field_size_limit(2**31 - 1)
+    lines = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    rows = []
+    try:
         for cells in lines:
-            cells = [cell.strip() for cell in cells]
-            if lines.line_num > header_line and any(cells):
+            cells = [_GUARD.sub("", cell.strip()) for cell in cells]
+            if lines.line_num > first and any(cells):
                 require(
                     not any(cells[len(columns) :]),
-                    f"line {lines.line_num} has more cells than the header: "
+                    f"{path}: line {lines.line_num} has more cells than the header: "
                     f"put quotes around a cell that holds {delimiter!r}",
                 )
                 named = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
                 rows.append(Row(path, lines.line_num, named, delimiter))
-        require(rows, "has no rows under its header")
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text; save it as 'CSV UTF-8'") from None
     except csv.Error as error:
-        raise InputError(f"{path}: has a stray or unclosed quote ({error})") from None
-    except (InputError, OSError) as error:
-        raise InputError(f"{path}: {error}") from None
+        place = f"after line {rows[-1].line if rows else first}"
+        raise InputError(f"{path}: has a stray or unclosed quote {place} ({error})") from None
     return rows
-
-
-def _find_header(
-    text: str, required: Collection[str], aliases: Mapping[str, str]
-) -> tuple[str, int, list[str]]:
-    for number, line in enumerate(islice(io.StringIO(text), _TITLE_ROWS), 1):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = ["_".join(cell.lower().split()) for cell in cells]
-            # A column's own name wins over another column's alias.
-            columns = [n if aliases.get(n) in names else aliases.get(n, n) for n in names]
-            if set(required) <= set(columns):
-                repeated = {name for name in columns if name and columns.count(name) > 1}
-                require(not repeated, f"has more than one column for {', '.join(sorted(repeated))}")
-                return delimiter, number, columns
-    raise InputError(f"has no header line with the columns {', '.join(required)}")
 
 
 def tidy(name: str) -> str:

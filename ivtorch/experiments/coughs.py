@@ -5,11 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from ivtorch.data.annotations.lines import read_label_track
 from ivtorch.data.audio import read_audio
 from ivtorch.data.folders import media_files, read_each
 from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import Entry, Manifest, list_labelled
 from ivtorch.data.segments import read_clips
+from ivtorch.data.tables import read_text
 from ivtorch.detector import Detector
 from ivtorch.experiments.detection import (
     EVENT_FIGURES,
@@ -113,19 +115,10 @@ def _read_sheet(path: Path) -> dict[str, str]:
 
 
 def _coughs(audio: Path) -> list[Entry]:
-    """From the text file beside it, a start and an end a line. Without one, it holds no cough."""
-    entry, table = Entry(audio.name, audio), audio.with_suffix(".txt")
-    lines = table.read_text("utf-8-sig", "replace").splitlines() if table.exists() else []
-    coughs = []
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            row = f"{table}, line {number}"
-            try:
-                start, end = (float(cell.replace(",", ".")) for cell in line.split()[:2])
-            except ValueError:
-                raise InputError(f"{row}: needs a start and an end, in seconds") from None
-            require(0 <= start < end, f"{row}: the end, {end}, is not after the start")
-            coughs.append(
-                entry._replace(labels=("cough",), start=start, end=end, row=row, event=True)
-            )
-    return coughs or [entry]
+    """From the label track beside it, whose events have no names. Without one, it holds none."""
+    entry, track = Entry(audio.name, audio), audio.with_suffix(".txt")
+    marks = read_label_track(track, read_text(track)).marks if track.exists() else []
+    cough = entry._replace(labels=("cough",), event=True)
+    return [cough._replace(start=m.start, end=m.end, row=m.row) for m in marks if m.timed] or [
+        entry
+    ]
