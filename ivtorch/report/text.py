@@ -15,8 +15,11 @@ Cell = str | float
 
 def write_rows(file: TextIO, rows: Iterable[Sequence[Cell]], delimiter: str = ",") -> None:
     """CSV or TSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
-    writer.writerows([_cell(value) for value in row] for row in rows)
+    for row in rows:
+        # Only the characters of its own line ending make the writer quote a cell.
+        writer = csv.writer(line := io.StringIO(), delimiter=delimiter, lineterminator="\r\n")
+        writer.writerow(map(_cell, row))
+        file.write(line.getvalue().removesuffix("\r\n") + "\n")
 
 
 @first_only
