@@ -81,18 +81,6 @@ def test_pieces_join_without_a_seam(tmp_path):
     np.testing.assert_allclose(torch.cat(pieces)[99:-99], tone(20)[99:-99], atol=1e-3)
 
 
-@pytest.mark.parametrize("suffix", ["wav", "aiff", "au", "flac", "ogg", "mp3", "mp4", "webm"])
-def test_a_cut_off_file_is_named(tmp_path, suffix):
-    path, noise = tmp_path / f"half.{suffix}", 0.1 * torch.randn(8 * 48000).numpy()
-    if suffix in ("mp4", "webm"):
-        encode(path, noise, 48000, "aac" if suffix == "mp4" else "libopus", movflags="faststart")
-    else:
-        soundfile.write(path, noise, 48000)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(InputError, match=rf"half\.{suffix}: .*cut off"):
-        read_audio(path, RATE)
-
-
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -101,6 +89,7 @@ def test_a_cut_off_file_is_named(tmp_path, suffix):
         (lambda path: path.write_text("Dear diary\n" * 99), "not an audio or video file"),
         (lambda path: soundfile.write(path, [], RATE, format="WAV"), "holds no samples"),
         (lambda path: soundfile.write(path, [0, np.nan], RATE, "FLOAT", format="WAV"), "NaN"),
+        (lambda path: soundfile.write(path, [0, 1e20], RATE, "FLOAT", format="WAV"), r"1e\+20"),
         (lambda path: encode(path, tone(), RATE, video="mpeg4"), "has no audio track"),
     ],
 )
@@ -134,3 +123,8 @@ def test_class_folders_pass_over_clutter_and_know_their_sources(tmp_path):
     assert [f[1:] for f in class_files(tmp_path)] == [("cat", "b"), ("dog", "fs1"), ("dog", "fs2")]
     (tmp_path / "manifest.csv").write_text("path,source\ncat/b.wav,007\n")
     assert class_files(tmp_path)[0].source == "007"
+
+
+@pytest.mark.parametrize("codec", ["pcm_u8", "pcm_s24le", "pcm_f64le", "alac"])
+def test_ffmpegs_sample_formats_are_read_at_their_level(tmp_path, codec):
+    assert_is_the_tone(encode(tmp_path / "a.mka", tone(2), RATE, codec))

@@ -1,33 +1,32 @@
-"""Decoding: any audio or video file to mono samples at the rate asked for."""
+"""Any audio or video file, or samples in memory, as mono samples at the rate asked for."""
 
+import math
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import BinaryIO, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
+from ivtorch.data.decoding import decode
+from ivtorch.data.decoding.blocks import BLOCK, Block, Report, as_floats, until, version
+from ivtorch.data.decoding.ffmpeg import read_with_ffmpeg
+from ivtorch.data.mono import to_mono
 from ivtorch.runtime.errors import InputError, require
 
-Blocks = Iterator[tuple[np.ndarray, int]]
-"""Runs of samples `(samples, channels)`, each with its sample rate."""
-
-_BLOCK = 2**18
-_LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
-# FFmpeg reads these containers and nothing that they point to: no playlist, no URL.
-_FFMPEG_OPTIONS = {
-    "protocol_whitelist": "none",
-    "format_whitelist": "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,"
-    "mpegts,mxf,nistsphere,ogg,rm,w64,wav,wv",
-}
-# libsndfile logs a WAV, AIFF or AU that is shorter than its header says, and reads on.
-_SHORT_DATA = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")
-# Programs that write to a pipe leave a size from here upwards in the header.
-_UNKNOWN_SIZE = 0x7F000000
+_LOWEST_RATE, _HIGHEST_RATE, _MOST_CHANNELS = 1000, 768_000, 256
+# Some programs store 32-bit integers as floats unscaled. Far beyond that, powers overflow.
+_LARGEST_SAMPLE = 2.0**32
+# Seconds that are read before and after an excerpt, for the offset and the resampler to settle.
+_BEFORE, _AFTER = 2, 1
 
 
 @dataclass(frozen=True)
@@ -43,53 +42,123 @@ class RawFormat:
     byte_order: Literal["big", "little"] = "big"
 
 
-def read_audio(path: str | Path, sample_rate: int, raw: RawFormat | None = None) -> Tensor:
-    """The whole file, `(samples,)`."""
-    pieces = [piece.numpy() for piece in stream_audio(path, sample_rate, raw)]
-    return torch.from_numpy(np.concatenate(pieces) if pieces[1:] else pieces[0])
+def read_audio(
+    path: str | Path,
+    sample_rate: int,
+    raw: RawFormat | None = None,
+    start: float = 0.0,
+    end: float | None = None,
+) -> Tensor:
+    """The whole file, or what it holds from `start` to `end` seconds: `(samples,)`."""
+    return _joined(piece.numpy() for piece in stream_audio(path, sample_rate, raw, start, end))
 
 
 def stream_audio(
-    path: str | Path, sample_rate: int, raw: RawFormat | None = None
+    path: str | Path,
+    sample_rate: int,
+    raw: RawFormat | None = None,
+    start: float = 0.0,
+    end: float | None = None,
 ) -> Iterator[Tensor]:
-    """The file piece by piece, its channels averaged. A fault is raised when it is reached."""
-    samples = 0
-    for piece in _resample(_decode(path, raw), sample_rate):
-        samples += len(piece)
-        yield torch.from_numpy(piece)
-    require(samples, f"{path}: holds no samples")
+    """`read_audio` piece by piece. A fault is raised when it is reached."""
+    require(0 <= start < math.inf, f"{path}: the start must be zero or later, not {start}")
+    # On a whole second, the samples of any two rates coincide.
+    lead = max(0, math.floor(start) - _BEFORE)
+    first = round(start * sample_rate)
+    last = sys.maxsize if end is None else round(end * sample_rate)
+    place = lead * sample_rate
+    with _naming(path):
+        blocks = until(_decode(path, raw, lead), last / sample_rate - lead + _AFTER)
+        for piece in _converted(blocks, sample_rate):
+            if len(wanted := piece[max(0, first - place) : max(0, last - place)]):
+                yield torch.from_numpy(wanted)
+            place += len(piece)
+        require(place, "holds no samples")
+
+
+def stream_file_object(file: BinaryIO, sample_rate: int, name: str) -> Iterator[Tensor]:
+    """`stream_audio` for an open file or a pipe, which messages call by `name`."""
+    with _naming(name):
+        blocks = read_with_ffmpeg(file, 0, _reporter(name, set()))
+        yield from map(torch.from_numpy, _converted(blocks, sample_rate))
+
+
+def convert_audio(samples: np.ndarray | Tensor, rate: int, sample_rate: int) -> Tensor:
+    """What `read_audio` gives for a file that holds these samples at `rate`.
+
+    They are `(samples,)` or `(samples, channels)`. Integers are scaled to their type's range.
+    """
+    if isinstance(samples, Tensor):
+        samples = (samples.float() if samples.is_floating_point() else samples).numpy(force=True)
+    require(samples.dtype.kind in "fiu", f"samples must be real numbers, not {samples.dtype}")
+    require(
+        samples.ndim in (1, 2) and samples.size,
+        f"audio must be (samples,) or (samples, channels) and not empty, not {samples.shape}",
+    )
+    require(float(rate).is_integer(), f"a sample rate must be a whole number, not {rate}")
+    columns = samples.reshape(len(samples), -1)
+    blocks = (
+        Block(as_floats(columns[first : first + BLOCK]), int(rate))
+        for first in range(0, len(samples), BLOCK)
+    )
+    with _naming("the audio"):
+        return _joined(_converted(blocks, sample_rate))
 
 
 def native_rate(path: str | Path, raw: RawFormat | None = None) -> int:
     """The file's own sample rate."""
-    for _, rate in _decode(path, raw):
-        return rate
-    raise InputError(f"{path}: holds no samples")
+    with _naming(path):
+        for block in _decode(path, raw, 0):
+            return _checked(block).rate
+        raise InputError("holds no samples")
 
 
 def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
-    """`(samples,)` at another rate, exactly as a file would be converted. Not differentiable."""
-    pieces = _resample([(waveform.detach().cpu().float().numpy(), rate)], new_rate)
+    """`(samples,)` at another rate, by the resampler that files go through. Not differentiable."""
+    return _joined(_resample([(waveform.detach().cpu().float().numpy(), rate)], new_rate))
+
+
+def _joined(pieces: Iterable[np.ndarray]) -> Tensor:
+    """In NumPy: see `Deferred`."""
     return torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *pieces]))
 
 
-def _decode(name: str | Path, raw: RawFormat | None) -> Iterator[tuple[np.ndarray, int]]:
-    path = Path(name)
+@contextmanager
+def _naming(name: str | Path) -> Iterator[None]:
     try:
-        url = re.search(r"(^|/)(https?|s?ftp|rt[sm]?p|tcp|udp|file):/", path.as_posix())
-        require(path.is_file(), "is a URL; only local files are read" if url else "no such file")
-        require(path.stat().st_size, "the file is empty")
-        blocks = _read_raw(path, raw) if path.suffix.lower() == ".raw" else _read_container(path)
-        for block, rate in blocks:
-            require(_LOWEST_RATE <= rate <= _HIGHEST_RATE, f"has a sample rate of {rate} Hz")
-            require(np.isfinite(block).all(), "holds NaN or infinite samples")
-            channels = block.shape[1]
-            yield block[:, 0] if channels == 1 else sum(block.T[1:], block[:, 0]) / channels, rate
+        yield
     except (InputError, OSError) as error:
         raise InputError(f"{name}: {error}") from None
 
 
-def _read_raw(path: Path, raw: RawFormat | None) -> Blocks:
+@lru_cache(4096)
+def _reported(_file: object) -> set[str]:
+    """Training and evaluation read a file many times."""
+    return set()
+
+
+def _reporter(name: str | Path, reported: set[str]) -> Report:
+    """One line for a file's first damage. Any rank writes it, as the others may never read it."""
+
+    def report(damage: str) -> None:
+        if not reported:
+            reported.add(damage)
+            tqdm.write(f"{name}: {damage}", file=sys.stderr)
+
+    return report
+
+
+def _decode(name: str | Path, raw: RawFormat | None, start: float) -> Iterator[Block]:
+    path = Path(name)
+    url = re.search(r"(^|/)(https?|s?ftp|rt[sm]?p|tcp|udp|file):/", path.as_posix())
+    require(path.is_file(), "is a URL; only local files are read" if url else "no such file")
+    require(path.stat().st_size, "the file is empty")
+    if path.suffix.lower() == ".raw":
+        return _read_raw(path, raw, start)
+    return decode(path, start, _reporter(name, _reported(version(path))))
+
+
+def _read_raw(path: Path, raw: RawFormat | None, start: float) -> Iterator[Block]:
     if raw is None:
         raise InputError("has no header; its sample rate and byte order must be given (`raw`)")
     samples = np.fromfile(path, {"big": ">i2", "little": "<i2"}[raw.byte_order])
@@ -98,76 +167,31 @@ def _read_raw(path: Path, raw: RawFormat | None) -> Blocks:
         np.abs(np.diff(x.astype(np.float32))).sum() for x in (samples, samples.byteswap())
     )
     require(steps <= 2 * swapped_steps, f"is not {raw.byte_order}-endian: change raw.byte_order")
-    yield samples.astype(np.float32)[:, None] / 2**15, raw.sample_rate
+    wanted = samples[round(start * raw.sample_rate) :, None]
+    yield Block(as_floats(wanted), raw.sample_rate)
 
 
-def _read_container(path: Path) -> Blocks:
-    import soundfile
-
-    try:
-        file = soundfile.SoundFile(path)
-    except soundfile.LibsndfileError:
-        yield from _read_with_ffmpeg(path)
-        return
-    with file:
-        # libsndfile guesses an MP3's length, and stops reading there.
-        yield from _read_with_ffmpeg(path) if file.format == "MP3" else _read_with_libsndfile(file)
-
-
-def _read_with_libsndfile(file: Any) -> Blocks:
-    import soundfile
-
-    log = file.extra_info
-    for stated, found in _SHORT_DATA.findall(log):
-        whole = int(found) >= 0.99 * int(stated) or int(stated) >= _UNKNOWN_SIZE
-        require(whole, f"is cut off: {found} of {stated} bytes of audio")
-    require("end-of-stream bit" not in log, "is cut off: its last Ogg page is missing")
-    # NumPy turns 16-bit samples into floats several times as fast as libsndfile does.
-    samples, stored = 0, "int16" if file.subtype == "PCM_16" else "float32"
-    try:
-        while samples < file.frames and len(block := file.read(_BLOCK, stored, always_2d=True)):
-            samples += len(block)
-            yield block * np.float32(2**-15) if stored == "int16" else block, file.samplerate
-    except soundfile.LibsndfileError as error:
-        raise InputError(f"is damaged or cut off ({error.error_string})") from None
-    require(samples >= 0.99 * file.frames, f"is cut off after {samples / file.samplerate:.1f} s")
+def _checked(block: Block) -> Block:
+    samples, rate = block
+    require(_LOWEST_RATE <= rate <= _HIGHEST_RATE, f"has a sample rate of {rate} Hz")
+    require(
+        samples.shape[1] <= _MOST_CHANNELS,
+        f"has {samples.shape[1]} channels; samples come first, as in (samples, channels)",
+    )
+    peak = np.maximum(samples.max(initial=0), -samples.min(initial=0))
+    require(np.isfinite(peak), "holds NaN or infinite samples")
+    require(peak <= _LARGEST_SAMPLE, f"holds a sample of size {peak:.3g}, where full scale is 1")
+    return block
 
 
-def _read_with_ffmpeg(path: Path) -> Blocks:
-    import av
-
-    try:
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", container_options=_FFMPEG_OPTIONS) as media,
-        ):
-            require(media.streams.audio, "has no audio track")
-            yield from _read_track(media)
-    except av.FFmpegError as error:
-        raise InputError(
-            f"is not an audio or video file, or is damaged or cut off ({error.strerror})"
-        ) from None
-
-
-def _read_track(media: Any) -> Blocks:
-    import av
-
-    track = media.streams.best("audio") or media.streams.audio[0]
-    converters: dict[tuple[str, str, int], av.AudioResampler] = {}
-    end = 0.0
-    for packet in media.demux():
-        if packet.pts is not None:
-            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        for frame in packet.decode() if packet.stream.index == track.index else ():
-            kind = (frame.format.name, frame.layout.name, frame.rate)
-            if kind not in converters:
-                converters[kind] = av.AudioResampler("flt")
-            for floats in converters[kind].resample(frame):
-                yield floats.to_ndarray().reshape(floats.samples, -1), floats.rate
-    # A bare stream's duration is a guess, unless an MP3 starts with an encoder's header.
-    guessed = media.format.name in ("aac", "ac3", "eac3", "amr", "mp3") and not track.start_time
-    stated = (media.duration or 0) / av.time_base
-    require(guessed or end >= 0.98 * stated - 0.2, f"is cut off at {end:.1f} of {stated:.1f} s")
+def _converted(blocks: Iterable[Block], sample_rate: int) -> Iterator[np.ndarray]:
+    alike = groupby(map(_checked, blocks), lambda block: (block.rate, block.samples.shape[1]))
+    pieces = (
+        (piece, rate)
+        for (rate, _), run in alike
+        for piece in to_mono((block.samples for block in run), rate)
+    )
+    return _resample(pieces, sample_rate)
 
 
 def _resample(pieces: Iterable[tuple[np.ndarray, int]], new_rate: int) -> Iterator[np.ndarray]:

@@ -27,15 +27,18 @@ class AudioHolder:
         recording: Tensor,
         stretches: Sequence[tuple[int, int]],
         raw: RawFormat | None = None,
+        first: int = 0,
     ) -> list[Waveform]:
-        """The stretches of the recording, which is the file's contents."""
+        """Stretches of a file, in samples. The recording is its contents from sample `first` on."""
+        stretches = [(start - first, end - first) for start, end in stretches]
         clips = [recording[start:end] for start, end in stretches]
         with self._lock:
             self._room -= sum(clip.nbytes for clip in clips)
             fits = self._room >= 0
         if fits:
             return [clip.clone() if len(clip) < len(recording) else clip for clip in clips]
-        read = partial(read_audio, path.absolute(), self.sample_rate, raw)
+        times = first / self.sample_rate, (first + len(recording)) / self.sample_rate
+        read = partial(read_audio, path.absolute(), self.sample_rate, raw, *times)
         if len(clips) > 1:
             # Decoding it anew for each of its clips would take quadratic time.
             if not (decoded := self.workspace.path(fingerprint(recording))).exists():

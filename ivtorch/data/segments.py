@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ivtorch.data.audio import RawFormat, read_audio
 from ivtorch.data.clips import Clips, Event
+from ivtorch.data.excerpts import read_neighbours, stretch
 from ivtorch.data.folders import read_each
 from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import SEGMENT_SECONDS, Entry, Manifest
@@ -21,6 +21,8 @@ LONGEST_CLIP = 1200
 """Seconds that one set of labels without times may cover."""
 # A longer stretch whose labels hold throughout, being timed or none, is cut into segments.
 _LONGEST_UNCUT = 30
+# A smaller file is a short clip, or so quick to decode that it needs no look at its length first.
+_LEAST_BYTES_A_SECOND = 1000
 # A segment has a label if it holds this many seconds of the event, or half of it.
 _LEAST_OVERLAP = 0.25
 # With fewer recordings and no groups, validation takes stretches of them instead.
@@ -50,16 +52,14 @@ def read_clips(
     backgrounds = sum(not any(entry.labels for entry in some) for some in by_file.values())
 
     def read(entries: list[Entry]) -> list[tuple[_Clip, Waveform]]:
-        recording = read_audio(entries[0].path, sample_rate)
-        whole = not any(entry.event for entry in entries)
-        clips = list((_excerpts if whole else _segments)(entries, recording, sample_rate))
+        held = sorted(_read_file(entries, holder), key=lambda pair: pair[0].stretch)
+        clips, waveforms = zip(*held, strict=True)
         alike = len(by_file) - backgrounds if any(e.labels for e in entries) else backgrounds
         parts = _LEAST_SOURCES if alike < _LEAST_SOURCES else 1
         groups = (e.group or _group(e, n * parts // len(clips)) for n, (e, *_) in enumerate(clips))
         grouped = [
             c._replace(entry=c.entry._replace(group=g)) for c, g in zip(clips, groups, strict=True)
         ]
-        waveforms = holder.hold(entries[0].path, recording, [clip.stretch for clip in clips])
         return list(zip(grouped, waveforms, strict=True))
 
     clips = [clip for _, some in read_each(read, list(by_file.values()), skip_bad) for clip in some]
@@ -80,7 +80,7 @@ def read_unlabelled(
     def read(path: Path) -> list[Waveform]:
         recording = read_audio(path, holder.sample_rate, raw)
         entry = Entry(str(path), path)
-        clips = _excerpts([entry], recording, holder.sample_rate)
+        clips = _excerpts([entry], len(recording), holder.sample_rate)
         return holder.hold(path, recording, [clip.stretch for clip in clips], raw)
 
     return [waveform for _, some in read_each(read, paths, skip_bad) for waveform in some]
@@ -91,16 +91,40 @@ def _group(entry: Entry, part: int) -> str:
     return source if marked else f"{entry.path} {part}"
 
 
-def stretch(entry: Entry, recording: Tensor, rate: int) -> tuple[int, int]:
-    """The entry's first sample and the one after its last."""
-    start = round((entry.start or 0) * rate)
-    end = len(recording) if entry.end is None else max(start + 1, round(entry.end * rate))
-    # Annotations often overshoot a little; by much, they are in another unit or of another file.
-    require(
-        start < len(recording) and end <= 1.1 * len(recording) + SEGMENT_SECONDS * rate,
-        f"{entry.row}: {entry.title} lies past the file's end, {len(recording) / rate:.2f} s",
+def _read_file(entries: Sequence[Entry], holder: AudioHolder) -> Iterator[tuple[_Clip, Waveform]]:
+    """Its blind segments if it has events, and beside them each excerpt."""
+    path, rate = entries[0].path, holder.sample_rate
+    has_events = any(entry.event for entry in entries)
+    marks = [entry for entry in entries if has_events and (entry.event or not entry.timed)]
+    excerpts = [entry for entry in entries if not has_events or (entry.timed and not entry.event)]
+    if marks:
+        recording = read_audio(path, rate)
+        clips = [
+            *_segments(marks, len(recording), rate),
+            *_excerpts(excerpts, len(recording), rate),
+        ]
+        yield from zip(clips, holder.hold(path, recording, [c.stretch for c in clips]), strict=True)
+        return
+    if any(entry.labels and not entry.timed for entry in entries):
+        _require_clip_length(path, rate)
+    for some, recording, first in read_neighbours(excerpts, rate):
+        clips = list(_excerpts(some, first + len(recording), rate))
+        waveforms = holder.hold(path, recording, [clip.stretch for clip in clips], first=first)
+        yield from zip(clips, waveforms, strict=True)
+
+
+def _require_clip_length(path: Path, rate: int) -> None:
+    """One look at the limit tells, without trusting the header or decoding up to there."""
+    if path.is_file() and path.stat().st_size > _LEAST_BYTES_A_SECOND * LONGEST_CLIP:
+        beyond = read_audio(path, rate, start=LONGEST_CLIP, end=LONGEST_CLIP + 1)
+        require(not len(beyond), _too_long(path))
+
+
+def _too_long(path: Path) -> str:
+    return (
+        f"{path}: lasts longer than the {LONGEST_CLIP} s that a clip may last; "
+        "give its labels a start and an end in a manifest"
     )
-    return start, min(end, len(recording))
 
 
 def blind_cuts(start: int, end: int, rate: int) -> Iterator[tuple[int, int]]:
@@ -109,35 +133,30 @@ def blind_cuts(start: int, end: int, rate: int) -> Iterator[tuple[int, int]]:
     return pairwise(start + (end - start) * n // count for n in range(count + 1))
 
 
-def _excerpts(entries: Sequence[Entry], recording: Tensor, rate: int) -> Iterator[_Clip]:
+def _excerpts(entries: Sequence[Entry], length: int, rate: int) -> Iterator[_Clip]:
     """A clip for each stretch. Rows that name the same one pool their labels."""
     merged: dict[tuple[int, int], Entry] = {}
     for entry in entries:
-        known = merged.setdefault(place := stretch(entry, recording, rate), entry)
+        known = merged.setdefault(place := stretch(entry, length, rate), entry)
         require(known.group == entry.group, f"{entry.row}: {entry.title} is in two groups")
         merged[place] = known._replace(labels=tuple({*known.labels, *entry.labels}))
     for (start, end), entry in sorted(merged.items()):
-        seconds = (end - start) / rate
-        if seconds > _LONGEST_UNCUT and (entry.timed or not entry.labels):
+        if end - start > _LONGEST_UNCUT * rate and (entry.timed or not entry.labels):
             for first, last in blind_cuts(start, end, rate):
                 piece = entry._replace(start=first / rate, end=last / rate)
                 yield _Clip(piece, (first, last))
         else:
-            require(
-                seconds <= LONGEST_CLIP,
-                f"{entry.path}: lasts {seconds:.0f} s, and a clip may last {LONGEST_CLIP} s; "
-                "give its labels a start and an end in a manifest",
-            )
+            require(end - start <= LONGEST_CLIP * rate, _too_long(entry.path))
             yield _Clip(entry, (start, end))
 
 
-def _segments(entries: Sequence[Entry], recording: Tensor, rate: int) -> Iterator[_Clip]:
+def _segments(entries: Sequence[Entry], length: int, rate: int) -> Iterator[_Clip]:
     """The whole recording, cut without regard to its events, which then label the pieces."""
     groups = {entry.group for entry in entries} - {""}
     require(len(groups) <= 1, f"{entries[0].row}: {entries[0].name} is in several groups")
-    onsets, offsets = np.array([stretch(entry, recording, rate) for entry in entries]).T
+    onsets, offsets = np.array([stretch(entry, length, rate) for entry in entries]).T
     needed = np.minimum(_LEAST_OVERLAP * rate, (offsets - onsets) / 2)
-    for start, end in blind_cuts(0, len(recording), rate):
+    for start, end in blind_cuts(0, length, rate):
         shared = np.minimum(offsets, end) - np.maximum(onsets, start)
         heard = np.flatnonzero(shared >= needed)
         labels = tuple({label for index in heard.tolist() for label in entries[index].labels})
