@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ivtorch.data.activity import runs
 from ivtorch.data.clips import Event
+from ivtorch.data.silence import is_silent
 from ivtorch.detector import Detector
 from ivtorch.inference.scans import Scan
 
@@ -17,13 +18,12 @@ _PEAK_SHARE = 0.5
 _LEAST_DROP = 1.0
 # Windows cannot resolve a pause of fewer seconds, so it does not end an event.
 _LEAST_GAP = 0.75
-# Features ignore the level, and would hear rounding noise as a sound. A span whose samples lie
-# within three steps of 16 bits is silence, and its scores are held down.
-_SILENT_RANGE, _SILENT_SCORE = 1e-4, -10.0
+# Features ignore the level, and would hear rounding noise as a sound. Its scores are held down.
+_SILENT_SCORE = -10.0
 
 
 def hold_down_silence(scores: Tensor, clips: Sequence[Tensor]) -> Tensor:
-    silent = torch.tensor([clip.max() - clip.min() < _SILENT_RANGE for clip in clips])
+    silent = torch.tensor([is_silent(clip.numpy(force=True)) for clip in clips])
     return torch.where(silent[:, None], scores.clamp(max=_SILENT_SCORE), scores)
 
 
