@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ivtorch.config import AugmentationConfig
 from ivtorch.data.clips import Clips
+from ivtorch.data.sample_rate import USUAL_RATE
 from ivtorch.data.textures import at_level, fast_size, stretched
 from ivtorch.runtime.waveforms import Deferred, loaded
 
@@ -61,6 +62,8 @@ def background_clips(clips: Clips, seconds: float, seed: int) -> Clips:
     lengths = rng.integers(size // 5, size + 1, _NOISES).tolist()
     plans = [(n, partial(noise, n, place < _NARROW_NOISES)) for place, n in enumerate(lengths)]
     noisy, narrow = (rng.permutation(len(clips))[:_COPIES].tolist() for _ in range(2))
+    # Above the usual rate, the upper band is where the sounds are.
+    narrow = narrow if rate <= USUAL_RATE else []
     for index in noisy:
         length = max(size, len(clips.waveforms[index]) + size // 5)
         plans.append((length, partial(in_noise, index, length)))
