@@ -9,6 +9,7 @@ import copy
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ from ivtorch.runtime.errors import clean_exit
 from ivtorch.runtime.progress import track
 from ivtorch.runtime.waveforms import Waveform, loaded
 from ivtorch.training import ClipDataModule
+from ivtorch.training.steps import endless
 
 
 class CNN(nn.Module):
@@ -59,12 +61,13 @@ def fit(clips: Clips, epochs: int, seed: int) -> tuple[CNN, Tensor]:
     """The network and its thresholds."""
     torch.manual_seed(seed)
     data = ClipDataModule(clips, replace(TrainingConfig(), tuning=TuningConfig(epochs)), seed)
-    network, validation = CNN(clips.sample_rate, len(clips.labels)), data.validation
+    network, validation = CNN(clips.sample_rate, len(clips.labels)), data.split.validation
+    batches = endless(loader := data.train_dataloader(), len(loader), 0, seed)
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, epochs * data.clip_steps)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, epochs * len(loader))
     best = -1.0, network
-    for epoch in track(range(epochs), "CNN"):
-        for waveforms, targets in filter(None, (step.clips for step in data.epoch(epoch))):
+    for _ in track(range(epochs), "CNN"):
+        for waveforms, targets in islice(batches, len(loader)):
             scores = network.train()(*pad([loaded(waveform) for waveform in waveforms]))
             optimiser.zero_grad()
             nn.functional.binary_cross_entropy_with_logits(scores, targets).backward()

@@ -12,9 +12,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from pytorch_lightning import Callback, Trainer
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from torchaudio.functional import melscale_fbanks
@@ -25,17 +27,19 @@ from ivtorch.data.scenes import block_targets
 from ivtorch.detector import Detector
 from ivtorch.experiments.coughs import CoughsConfig, CoughTest
 from ivtorch.experiments.detection import DetectionTest
+from ivtorch.experiments.run import recipe_config
 from ivtorch.experiments.soundscape_test import SoundscapesConfig, SoundscapeTest
 from ivtorch.features import LogMel
-from ivtorch.losses import MFoM
 from ivtorch.models.extractor import checked_lengths
 from ivtorch.models.tracker import Tracker
 from ivtorch.report.results import Results
 from ivtorch.runtime.errors import clean_exit, require
-from ivtorch.runtime.parsing import recipe_config
 from ivtorch.runtime.progress import bar, note, track
-from ivtorch.training import ClipDataModule, fit_detector
+from ivtorch.training import ClipDataModule, DetectorModule, fit_detector
+from ivtorch.training.launch import quiet
+from ivtorch.training.objective import Objective
 from ivtorch.training.tracking import TrackerTraining
+from ivtorch.training.trainers import new_trainer
 from ivtorch.workspace import Workspace
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -137,15 +141,16 @@ def fit_crnn(training: TrackerTraining, seconds: float) -> None:
     with bar("CRNN, steps") as progress:
         while (done := (time.process_time() - start) / seconds) < 1:
             optimiser.param_groups[0]["lr"] = 3e-3 * min(1, (step + 1) / 20, 2 * (1 - done))
-            scenes = [make() for make in training.step_scenes(step)]
+            scenes = training.batches()[step]
             optimiser.zero_grad()
-            training.loss(scenes, round(done * steps), MFoM()).backward()
+            training.loss(scenes, round(done * steps)).backward()
             nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimiser.step()
             step += 1
             progress.update()
     note(f"The CRNN took {step} steps in {seconds:.0f} s")
-    training.finish()
+    network.eval()
+    training.calibrate()
 
 
 @torch.no_grad()
@@ -157,19 +162,24 @@ def fit_yamnet(training: TrackerTraining) -> None:
         (blocks,) = network.vectors(waveform[None])
         vectors.append(blocks[::6])
         targets.append(block_targets(events, network.labels, len(blocks), network.block)[::6] > 0.5)
-    inputs, trials = torch.cat(vectors).numpy(), []
-    for cost in 0.01, 0.1, 1.0:
+    centre, spread = torch.cat(vectors).mean(0).numpy(), torch.cat(vectors).std().item()
+    inputs, trials = (torch.cat(vectors).numpy() - centre) / spread, []
+    for cost in 0.001, 0.01, 0.1:
         fits = [
-            LogisticRegression(C=cost, max_iter=300).fit(inputs, y) for y in torch.cat(targets).T
+            LogisticRegression(C=cost, max_iter=1000).fit(inputs, y) for y in torch.cat(targets).T
         ]
-        weights = {
-            "weight": np.concatenate([x.coef_ for x in fits]),
-            "bias": np.concatenate([x.intercept_ for x in fits]),
-        }
+        weight = np.concatenate([x.coef_ for x in fits]) / spread
+        bias = np.concatenate([x.intercept_ for x in fits]) - weight @ centre
+        weights = {"weight": weight, "bias": bias}
         network.head.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
-        merit = training.finish()["event_overlap_f1"]
+        merit = training.calibrate()[0]["event_overlap_f1"]
         trials.append((merit, {name: x.clone() for name, x in network.state_dict().items()}))
     network.load_state_dict(max(trials, key=lambda trial: trial[0])[1])
+
+
+class UntilLocated(Callback):
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        module.calibrates, trainer.should_stop = False, not module.phase
 
 
 def fit_all(
@@ -181,22 +191,28 @@ def fit_all(
         seconds = time.process_time() - start
         yield "multistream", detector
     torch.manual_seed(seed)
-    data = ClipDataModule(clips, config.training, seed)
+    data = ClipDataModule(clips, config.training, seed, merge_alike=False)
     # The network has dropout of its own.
     settings = replace(config.training, scenes=replace(config.training.scenes, dropout=0))
 
     def training_of(tracker: Tracker) -> TrackerTraining:
-        return TrackerTraining(tracker, data.training, data.validation, settings, seed)
+        return TrackerTraining(tracker, data.split, Objective(settings), seed)
 
-    locating = training_of(
-        Tracker(config.model.settled_tracker() or TrackerConfig(), clips.sample_rate, clips.labels)
+    # The default model's warm-up gives the times of the sounds.
+    model = replace(
+        config.model,
+        streams=[StreamConfig(components=1, rank=1)],
+        tracker=config.model.settled_tracker(),
     )
-    locating.start()
+    module = DetectorModule(model, config.training, seed, labels=clips.labels)
+    with quiet():
+        new_trainer({"max_epochs": 1}, [UntilLocated()]).fit(module, data)
+    assert module.tracking
     for name in ["crnn"] * bool(seconds) + ["yamnet"] * bool(yamnet):
         training = training_of(
             YAMNet(clips, yamnet) if yamnet and name == "yamnet" else CRNN(clips)
         )
-        training.use(locating.located)
+        training.use(module.tracking.located)
         fit_yamnet(training) if name == "yamnet" else fit_crnn(training, seconds)
         yield name, training.tracker.eval()
 

@@ -1,6 +1,7 @@
 # Elizalde et al.'s i-vector system: 60 warped MFCCs, 256 Gaussians, rank 400, WCCN and PLDA.
 # `ivtorch train` lets MFoM tune the PLDA; the recipe's `ivector-plda` keeps the closed form.
 model:
+  sample_rate: 16000
   streams:
     - features: ivtorch.features.MFCC
       feature_args: {bands: 30, cepstra: 20, deltas: 2, drop_repeats: true, warp: 3.0}

@@ -1,6 +1,7 @@
 # Huang et al.'s i-vector system: 39 MFCCs, 128 Gaussians, rank 64, whole clips, linear MFoM.
 # The tuning goes beyond the paper; with `epochs: 0` the extractor stays as EM fitted it.
 model:
+  sample_rate: 16000
   streams:
     - features: ivtorch.features.MFCC
       feature_args: {frame: 0.025, hop: 0.01, bands: 40, cepstra: 13, deltas: 2, subtract_mean: true}

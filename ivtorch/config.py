@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_type_hints
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.plugins import class_path
 
-MEMORY_GB = 0.75
+MEMORY_GB, USUAL_RATE = 0.75, 16000
 MFCC, PATCHES = "ivtorch.features.MFCC", "ivtorch.features.Patches"
 
 
@@ -135,7 +135,8 @@ class ModelConfig:
     """What a detector is made of.
 
     Args:
-        sample_rate: Audio is converted to this rate, in hertz.
+        sample_rate: Audio is converted to this rate, in hertz. With 0, `train` chooses it from
+            the sounds, and a model that you build yourself has 16,000.
         streams: Their vectors are joined.
         occupancy: Whether each i-vector is followed by its components' log shares of the frames.
         window: Seconds in a window; null scores whole clips only, and finds no onsets.
@@ -150,9 +151,10 @@ class ModelConfig:
         eta: If set, classes of a multi-label task compete, with this sharpness.
         tracker: What finds events. Without one, or without a window, they come from spans of the
             recording, which are scored like clips.
+        trim_padding: Whether digital silence at a clip's ends is left out when it is tagged.
     """
 
-    sample_rate: int = 16000
+    sample_rate: int = 0
     streams: list[StreamConfig] = field(default_factory=_default_streams)
     occupancy: bool = True
     window: float | None = 1.0
@@ -165,12 +167,16 @@ class ModelConfig:
     task: Literal["auto", "multi-label", "single-label"] = "auto"
     eta: float | None = None
     tracker: TrackerConfig | None = field(default_factory=TrackerConfig)
+    trim_padding: bool = True
 
     def __post_init__(self) -> None:
         self.backend = class_path(self.backend)
         _require_positive(self, "window", "eta")
         require(0.005 <= self.window_hop <= 3600, "window_hop must be 0.005 to 3,600 seconds")
-        require(4000 <= self.sample_rate <= 384_000, "sample_rate must be 4,000 to 384,000 Hz")
+        require(
+            4000 <= (self.sample_rate or USUAL_RATE) <= 384_000,
+            "sample_rate must be 4,000 to 384,000 Hz",
+        )
         require(self.streams, "a model needs at least one stream")
         require(0 <= self.words <= 8192, "words must be 0 to 8,192")
         require(self.window or not self.words, "words are kinds of window, so they need a window")
@@ -178,6 +184,10 @@ class ModelConfig:
         require(not (shortened and self.window), "drop_repeats would shift the windows in time")
         hops = (self.window or self.window_hop) / self.window_hop
         require(abs(hops - round(hops)) < 1e-6, "window must be a whole number of window_hops")
+
+    def with_rate(self) -> "ModelConfig":
+        """With the usual sample rate, if none was chosen."""
+        return replace(self, sample_rate=self.sample_rate or USUAL_RATE)
 
     def settled_tracker(self) -> TrackerConfig | None:
         """The tracker that this model has, with its streams named."""

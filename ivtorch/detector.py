@@ -1,15 +1,16 @@
 """The detector: from waveforms to class scores and decisions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from ivtorch.backends.head import Head, View
 from ivtorch.config import ModelConfig
+from ivtorch.data.silence import is_silent, trimmed
 from ivtorch.functional.batches import map_batches
 from ivtorch.functional.decisions import competing_margins
 from ivtorch.models.extractor import Embeddings, Extractor
@@ -19,6 +20,20 @@ from ivtorch.runtime.waveforms import Waveform
 
 EVENT_PREFIX = "event_"
 """It begins the names of those validation metrics that are of events, and not of clips."""
+
+# Features ignore the level, and would hear rounding noise as a sound. Its scores are held down.
+_SILENT_SCORE = -10.0
+
+
+class Judgement(NamedTuple):
+    """What a detector made of one clip, on the CPU."""
+
+    scores: Tensor
+    """`(K,)`."""
+    opinions: Tensor
+    """`(parts, K)`."""
+    windows: Tensor
+    """`(W, K)`."""
 
 
 class Detector(nn.Module):
@@ -41,7 +56,7 @@ class Detector(nn.Module):
     def __init__(self, config: ModelConfig, labels: Sequence[str]) -> None:
         super().__init__()
         require(labels, "there are no labels to learn")
-        config = replace(config, tracker=config.settled_tracker())
+        config = replace(config.with_rate(), tracker=config.settled_tracker())
         self.config, self.labels = config, list(labels)
         self.validation: dict[str, float] = {}
         """The figures that training measured on its held-out clips."""
@@ -50,7 +65,9 @@ class Detector(nn.Module):
         views: list[View] = ["clip"] if config.window is None else ["clip", "window"]
         sizes = self.extractor.embedding_size, len(labels)
         self.heads = nn.ModuleDict({view: Head(view, config, *sizes) for view in views})
-        self.tracker = config.tracker and Tracker(config.tracker, config.sample_rate, labels)
+        self.tracker = (
+            Tracker(config.tracker, config.sample_rate, labels) if config.tracker else None
+        )
         self.register_buffer("fusion", self.even_fusion())
         self.register_buffer("thresholds", torch.zeros(len(labels)))
         self.register_buffer("span", torch.tensor(5.0))
@@ -70,21 +87,49 @@ class Detector(nn.Module):
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> Tensor:
         """`(B, S)` → `(B, K)` scores, positive meaning present; differentiable throughout."""
-        return self.fuse(self.opinions(waveforms, lengths).unbind(1)) - self.thresholds
+        return self.score(self.opinions(waveforms, lengths)[0])
 
     def opinions(
         self, waveforms: Tensor, lengths: Tensor | None = None, tracked: bool = True
-    ) -> Tensor:
-        """What `forward` fuses, `(B, parts, K)`: each head's scores, then the tracker's peaks."""
-        scores = self.head_scores(self.extractor.embed(waveforms, lengths))
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The one way from audio to scores, for training and for inference.
+
+        Returns each head's scores and then the tracker's peaks, `(B, parts, K)`, and the scores
+        `(W, K)` of each clip's windows.
+        """
+        embeddings = self.extractor.embed(waveforms, lengths)
+        by_head = [head.score(head.inputs(embeddings)) for head in self.each_head()]
+        parts = [scores for scores, _ in by_head]
         if self.tracker and tracked:
-            scores.append(self.tracker.peaks(self.tracker(waveforms, lengths)))
-        return torch.stack(scores, 1)
+            parts.append(self.tracker.peaks(self.tracker(waveforms, lengths)))
+        windows = by_head[-1][1][: len(embeddings.windows)]
+        return torch.stack(parts, 1), windows.split(embeddings.window_counts.tolist())
+
+    def score(self, opinions: Tensor) -> Tensor:
+        """`(B, parts, K)` → `(B, K)`, on the same device: fused, and less the thresholds."""
+        return self.fuse(opinions.unbind(1), self.fusion.to(opinions)) - self.thresholds.to(
+            opinions
+        )
+
+    def judge_each(self, waveforms: Sequence[Waveform], tracked: bool = True) -> list[Judgement]:
+        """Any number of clips of any lengths, without gradients. Silence has no label."""
+
+        def judge(batch: Tensor, lengths: Tensor) -> Iterator[Judgement]:
+            opinions, windows = self.opinions(batch, lengths, tracked)
+            opinions, batch = opinions.float().cpu(), batch.cpu()
+            for number, scores in enumerate(self.score(opinions)):
+                silent = is_silent(batch[number, : lengths[number]].numpy(force=True))
+                scores = scores.clamp(max=_SILENT_SCORE) if silent else scores
+                yield Judgement(scores, opinions[number], windows[number].cpu())
+
+        with self.extractor.unchanged():
+            return map_batches(judge, waveforms, self.fusion.device)
 
     def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
-        """The scores, on the CPU, of any number of clips of any lengths."""
-        with self.extractor.unchanged():
-            rows = map_batches(lambda *batch: self(*batch).cpu(), waveforms, self.extractor.device)
+        """The scores `(N, K)` that `tag` gives to clips, on the CPU."""
+        if self.config.trim_padding:
+            waveforms = trimmed(waveforms, self.config.sample_rate)
+        rows = [judged.scores for judged in self.judge_each(waveforms)]
         return torch.stack(rows) if rows else torch.zeros(0, len(self.labels))
 
     def head_scores(self, embeddings: Embeddings) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytorch_lightning as pl
 import soundfile
@@ -18,6 +19,7 @@ from ivtorch.experiments.synthetic import synthetic_bank
 from ivtorch.losses import MFoM
 from ivtorch.metrics import F1, Ranking
 from ivtorch.models import GMM
+from ivtorch.models.extraction import clip_ivectors
 from ivtorch.runtime import ranks
 from ivtorch.runtime.waveforms import Deferred
 from ivtorch.training import ClipDataModule, DetectorModule
@@ -99,7 +101,10 @@ found["soft_f1_gradient"] = layer.weight.grad
 
 few = clips.subset(range(40))
 hmm = HMMSystem(detector.extractor.streams[0], HMMConfig(2, 2, shared_iterations=2, folds=2))
-for system in hmm, SVMSystem(detector.extractor.extract_each, "gaussian", SVMConfig(folds=2)):
+for system in (
+    hmm,
+    SVMSystem(partial(clip_ivectors, detector.extractor), "gaussian", SVMConfig(folds=2)),
+):
     found[type(system).__name__] = ranks.shared_rows(
         system.fit(few).score_each, clips.waveforms[-2:]
     )

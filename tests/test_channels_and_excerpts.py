@@ -15,7 +15,7 @@ from helpers import RATE, encode, tone
 import ivtorch
 from ivtorch import cli
 from ivtorch.data import audio
-from ivtorch.data.audio import convert_audio, read_audio
+from ivtorch.data.audio import InMemory, read_audio
 from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import Entry, Manifest
 from ivtorch.data.mono import to_mono
@@ -37,6 +37,10 @@ def song(rate=RATE):
     time = np.arange(2 * rate) / rate
     call = 0.3 * np.sin(6000 * time * (1 + time)) * np.sin(20 * time) ** 4
     return (np.pad(call, rate) + noise(4, rate=rate)).astype(np.float32)
+
+
+def convert_audio(samples, rate, new_rate):
+    return read_audio(InMemory("the audio", lambda: (samples, rate)), new_rate)
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from torch import nn
 from ivtorch.detector import Detector
 from ivtorch.functional.batches import batch_indices, pad
 from ivtorch.models import Extractor
+from ivtorch.models.extraction import recording_ivectors
 from ivtorch.models.fitting import fit_extractor
-from ivtorch.models.streaming import extract_streamed
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_batches_cover_every_clip_and_waste_little():
 def test_a_long_recording_is_extracted_in_parts_and_keeps_its_place(extractor, bank):
     long = torch.cat([sound.waveform for sound in bank.events]).repeat(3)
     recordings = [long[:RATE], long, long[RATE : 3 * RATE]]
-    found = list(extract_streamed(extractor, [x.split(100_000) for x in recordings]))
+    found = list(recording_ivectors(extractor, [x.split(100_000) for x in recordings]))
     errors = [
         relative_error(a, extractor(x[None])[0]) for a, x in zip(found, recordings, strict=True)
     ]

@@ -16,7 +16,7 @@ from ivtorch.data.manifest import Entry, Manifest, list_labelled
 from ivtorch.data.sample_rate import choose_sample_rate
 from ivtorch.data.silence import trim_padding, without_padding
 from ivtorch.inference.scanning import tag_waveforms
-from ivtorch.runtime.waveforms import Deferred, fingerprint, loaded
+from ivtorch.runtime.waveforms import Deferred, loaded
 from ivtorch.training import fit_detector
 
 BRIEF = ["--model.tracker=null", "--training.tuning.epochs=0"]
@@ -122,7 +122,7 @@ def test_padding_goes_and_pauses_stay_in_training_and_in_a_stream(size):
     clips = Clips(given, torch.ones(5, 1), ["a"], RATE, events=[None] * 4 + [[]])
     trimmed = trim_padding(clips).waveforms
     assert all(map(torch.equal, map(loaded, trimmed), [*expected, clip, padded]))
-    assert (len(trimmed[3]), fingerprint(trimmed[3])) == (len(clip), fingerprint(clip))
+    assert len(trimmed[3]) == len(clip)
 
 
 def test_a_label_is_not_known_by_its_band_limit():

@@ -13,6 +13,7 @@ from ivtorch.data.alike import merge_alike
 from ivtorch.data.clips import Clips
 from ivtorch.data.manifest import list_labelled
 from ivtorch.data.tables import read_table
+from ivtorch.models.extraction import clip_ivectors
 from ivtorch.models.extractor import Extractor
 from ivtorch.models.fitting import fit_extractor
 
@@ -126,7 +127,7 @@ def test_validation_of_nameless_pieces_is_near_that_of_fresh_recordings(shared_d
     extractor = Extractor(ModelConfig(streams=ModelConfig().streams[:5]))
     labels, known = np.array(labels), np.flatnonzero(~np.array(fresh))
     fit_extractor(extractor, [pieces[n] for n in known], EMConfig(4, 2, 10_000, windows_per_clip=0))
-    vectors, targets = extractor.extract_each(pieces), torch.eye(10)[labels[known]]
+    vectors, targets = clip_ivectors(extractor, pieces), torch.eye(10)[labels[known]]
 
     def flattery(groups):
         folds = Clips([pieces[n] for n in known], targets, list("0123456789"), rate, groups).folds(

@@ -1,9 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 from helpers import tiny_config
 
 from ivtorch.experiments.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
 from ivtorch.metrics import Ranking
+from ivtorch.models.extraction import clip_ivectors
 from ivtorch.runtime.errors import InputError
 from ivtorch.training import fit_detector
 
@@ -82,7 +85,7 @@ def test_baselines_learn(mixtures, frozen):
     systems = [
         HMMSystem(frozen.extractor.streams[0], HMMConfig(2, 6, shared_iterations=4, folds=2)),
         *(
-            SVMSystem(frozen.extractor.extract_each, kernel, SVMConfig())
+            SVMSystem(partial(clip_ivectors, frozen.extractor), kernel, SVMConfig())
             for kernel in ("linear", "gaussian")
         ),
     ]

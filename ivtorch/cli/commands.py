@@ -4,13 +4,16 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
 import ivtorch
+from ivtorch.data.manifest import Entry
 from ivtorch.data.pieces import stream_each
+from ivtorch.data.recordings import mirrored_names
 from ivtorch.detector import EVENT_PREFIX
-from ivtorch.report.output import claim_folder, unused_path
+from ivtorch.report.output import claim_folder
 from ivtorch.report.text import print_table, printable, write_rows
 from ivtorch.report.vectors import claim_vector_file, write_vectors
 from ivtorch.runtime import ranks
@@ -19,6 +22,7 @@ from ivtorch.runtime.progress import note
 
 
 def train(options: Namespace) -> None:
+    require(options.data, "name the labelled audio, as in: ivtorch train clips --out model")
     config = options.settings
     config.model.task = options.task or config.model.task
     require(
@@ -26,7 +30,7 @@ def train(options: Namespace) -> None:
         "--features is for loading a model; a new stream is named in model.streams",
     )
     detector = ivtorch.train(
-        options.data[0],
+        options.data,
         options.out,
         config,
         options.seed,
@@ -51,6 +55,8 @@ def train(options: Namespace) -> None:
         print(f"No validation figures ({detector.config.task}): too few sources to hold any out")
     if of_events:
         print_table("Events in validation scenes", ["metric", "value"], of_events)
+    if figures:
+        note("These clips also chose the thresholds and the epoch; `evaluate` measures fresh ones")
     note(f"Saved {options.out}")
 
 
@@ -65,8 +71,17 @@ def tag(options: Namespace) -> None:
 def detect(options: Namespace) -> None:
     detector, named = _load(options), dict(map(_threshold, options.threshold))
     thresholds = (dict.fromkeys(detector.labels, named.pop("")) if "" in named else {}) | named
-    for folder in filter(None, (options.audacity, options.plot)):
-        claim_folder(folder, [])
+    folders = {".txt": options.audacity, ".png": options.plot}
+    names = mirrored_names(options.audio, options.root) if any(folders.values()) else {}
+    for suffix, folder in folders.items():
+        if folder:
+            claim_folder(folder, [name + suffix for name in names.values()])
+
+    def place(entry: Entry, suffix: str) -> Path:
+        file = folders[suffix] / (names[entry.title] + suffix)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return file
+
     with _going_on() as report:
         results = ivtorch.detect(detector, options.audio, report, options.root, thresholds)
         write_rows(sys.stdout, [["filename", "onset", "offset", "event_label", "score"]], "\t")
@@ -75,15 +90,11 @@ def detect(options: Namespace) -> None:
             write_rows(sys.stdout, rows, "\t")
             if options.audacity:
                 lines = (f"{e.onset:.3f}\t{e.offset:.3f}\t{printable(e.label)}\n" for e in events)
-                file = unused_path(options.audacity / entry.path.stem, ".txt")
-                file.write_text("".join(lines), encoding="utf-8")
+                place(entry, ".txt").write_text("".join(lines), encoding="utf-8")
             if options.plot:
                 from ivtorch.report.timeline import plot_timeline
 
-                file, rate = (
-                    unused_path(options.plot / entry.path.stem, ".png"),
-                    detector.config.sample_rate,
-                )
+                file, rate = place(entry, ".png"), detector.config.sample_rate
                 for pieces in stream_each([entry], rate):
                     plot_timeline(scan, pieces, rate, file, entry.title, entry.start or 0)
 
@@ -99,7 +110,7 @@ def embed(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     ivtorch.evaluate(
         _load(options),
-        options.data and options.data[0],
+        options.data,
         options.out,
         options.skip_bad,
         options.root,

@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -42,8 +42,28 @@ class RawFormat:
     byte_order: Literal["big", "little"] = "big"
 
 
+@dataclass(frozen=True)
+class InMemory:
+    """Samples that are read exactly as a file that holds them would be.
+
+    Args:
+        name: For messages.
+        fetch: Gives `(samples,)` or `(samples, channels)`, and their rate. Integers are scaled
+            to their type's range.
+    """
+
+    name: str
+    fetch: Callable[[], tuple[np.ndarray | Tensor, int]]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = str | Path | InMemory
+
+
 def read_audio(
-    path: str | Path,
+    path: Source,
     sample_rate: int,
     raw: RawFormat | None = None,
     start: float = 0.0,
@@ -54,7 +74,7 @@ def read_audio(
 
 
 def stream_audio(
-    path: str | Path,
+    path: Source,
     sample_rate: int,
     raw: RawFormat | None = None,
     start: float = 0.0,
@@ -83,29 +103,7 @@ def stream_file_object(file: BinaryIO, sample_rate: int, name: str) -> Iterator[
         yield from map(torch.from_numpy, _converted(blocks, sample_rate))
 
 
-def convert_audio(samples: np.ndarray | Tensor, rate: int, sample_rate: int) -> Tensor:
-    """What `read_audio` gives for a file that holds these samples at `rate`.
-
-    They are `(samples,)` or `(samples, channels)`. Integers are scaled to their type's range.
-    """
-    if isinstance(samples, Tensor):
-        samples = (samples.float() if samples.is_floating_point() else samples).numpy(force=True)
-    require(samples.dtype.kind in "fiu", f"samples must be real numbers, not {samples.dtype}")
-    require(
-        samples.ndim in (1, 2) and samples.size,
-        f"audio must be (samples,) or (samples, channels) and not empty, not {samples.shape}",
-    )
-    require(float(rate).is_integer(), f"a sample rate must be a whole number, not {rate}")
-    columns = samples.reshape(len(samples), -1)
-    blocks = (
-        Block(as_floats(columns[first : first + BLOCK]), int(rate))
-        for first in range(0, len(samples), BLOCK)
-    )
-    with _naming("the audio"):
-        return _joined(_converted(blocks, sample_rate))
-
-
-def native_rate(path: str | Path, raw: RawFormat | None = None) -> int:
+def native_rate(path: Source, raw: RawFormat | None = None) -> int:
     """The file's own sample rate."""
     with _naming(path):
         for block in _decode(path, raw, 0):
@@ -124,7 +122,7 @@ def _joined(pieces: Iterable[np.ndarray]) -> Tensor:
 
 
 @contextmanager
-def _naming(name: str | Path) -> Iterator[None]:
+def _naming(name: Source) -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
@@ -148,7 +146,24 @@ def _reporter(name: str | Path, reported: set[str]) -> Report:
     return report
 
 
-def _decode(name: str | Path, raw: RawFormat | None, start: float) -> Iterator[Block]:
+def blocks_of(samples: np.ndarray | Tensor, rate: int, start: float = 0.0) -> Iterator[Block]:
+    """From `(samples,)` or `(samples, channels)`."""
+    if isinstance(samples, Tensor):
+        samples = (samples.float() if samples.is_floating_point() else samples).numpy(force=True)
+    require(samples.dtype.kind in "fiu", f"samples must be real numbers, not {samples.dtype}")
+    require(
+        samples.ndim in (1, 2) and samples.size,
+        f"audio must be (samples,) or (samples, channels) and not empty, not {samples.shape}",
+    )
+    require(float(rate).is_integer(), f"a sample rate must be a whole number, not {rate}")
+    columns = samples.reshape(len(samples), -1)
+    for first in range(round(start * rate), len(samples), BLOCK):
+        yield Block(as_floats(columns[first : first + BLOCK]), int(rate))
+
+
+def _decode(name: Source, raw: RawFormat | None, start: float) -> Iterator[Block]:
+    if isinstance(name, InMemory):
+        return blocks_of(*name.fetch(), start)
     path = Path(name)
     url = re.search(r"(^|/)(https?|s?ftp|rt[sm]?p|tcp|udp|file):/", path.as_posix())
     require(path.is_file(), "is a URL; only local files are read" if url else "no such file")

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch.config import AugmentationConfig
+from ivtorch.config import USUAL_RATE, AugmentationConfig
 from ivtorch.data.clips import Clips
-from ivtorch.data.sample_rate import USUAL_RATE
 from ivtorch.data.textures import at_level, fast_size, stretched
 from ivtorch.runtime.waveforms import Deferred, loaded
 

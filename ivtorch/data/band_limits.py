@@ -15,7 +15,7 @@ from ivtorch.data.bands import Band, of_most, sample_each
 from ivtorch.data.clips import Clips
 from ivtorch.data.textures import fast_size
 from ivtorch.runtime.progress import note, track
-from ivtorch.runtime.waveforms import Deferred, Waveform, fingerprint, load_ahead, loaded
+from ivtorch.runtime.waveforms import Deferred, Waveform, load_ahead, loaded
 
 # One limit is narrower than another if it is below this share of it.
 _NARROWER = 0.8
@@ -67,7 +67,7 @@ def _measure(clips: Clips, indices: set[int]) -> dict[int, Band | None]:
 def _changed(waveform: Waveform, *change: float) -> Waveform:
     load = partial(_with_limit, waveform, *change)
     if isinstance(waveform, Deferred):
-        return Deferred(len(waveform), load, fingerprint((waveform, change)))
+        return Deferred(len(waveform), load)
     return load()
 
 

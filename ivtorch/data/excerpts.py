@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ivtorch.data.audio import read_audio, stream_audio
+from ivtorch.data.audio import InMemory, read_audio, stream_audio
 from ivtorch.data.decoding.blocks import version
 from ivtorch.data.manifest import SEGMENT_SECONDS, Entry
 from ivtorch.runtime.errors import require
@@ -32,10 +32,10 @@ def stream_entry(entry: Entry, rate: int) -> Iterator[Tensor]:
     """Its file or its excerpt, piece by piece."""
     first, last = _samples(entry, rate)
     reached = first
-    for piece in stream_audio(entry.path, rate, None, first / rate, last and last / rate):
+    for piece in stream_audio(entry.audio, rate, None, first / rate, last and last / rate):
         reached += len(piece)
         yield piece
-    stretch(entry, reached if reached > first else _length(*version(entry.path), rate), rate)
+    stretch(entry, reached if reached > first else _length(entry.audio, rate), rate)
 
 
 def read_neighbours(
@@ -52,12 +52,12 @@ def read_neighbours(
         runs[-1].append(entry)
         ends[-1] = max(ends[-1], last or math.inf)
     for run, end in zip(runs, ends, strict=True):
-        path, (first, _) = run[0].path, _samples(run[0], rate)
+        path, (first, _) = run[0].audio, _samples(run[0], rate)
         recording = read_audio(
             path, rate, None, first / rate, end / rate if end < math.inf else None
         )
         if not len(recording):
-            stretch(run[0], min(first, _length(*version(path), rate)), rate)
+            stretch(run[0], min(first, _length(path, rate)), rate)
         yield run, recording, first
 
 
@@ -66,7 +66,11 @@ def _samples(entry: Entry, rate: int) -> tuple[int, int | None]:
     return start, None if entry.end is None else max(start + 1, round(entry.end * rate))
 
 
-@lru_cache(16)
-def _length(path: Path, _size: int, _modified: int, rate: int) -> int:
+def _length(audio: Path | InMemory, rate: int) -> int:
     """For the message about an excerpt past the end, of which a table may have many."""
-    return sum(map(len, stream_audio(path, rate)))
+    return _counted(audio, rate, version(audio) if isinstance(audio, Path) else None)
+
+
+@lru_cache(16)
+def _counted(audio: Path | InMemory, rate: int, _version: object) -> int:
+    return sum(map(len, stream_audio(audio, rate)))

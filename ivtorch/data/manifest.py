@@ -11,6 +11,7 @@ from ivtorch.data.annotations import read_annotations
 from ivtorch.data.annotations.cells import split_labels
 from ivtorch.data.annotations.marks import Annotations, Timing
 from ivtorch.data.annotations.timing import evident_timing
+from ivtorch.data.audio import InMemory
 from ivtorch.data.folders import class_files, listed_sources
 from ivtorch.data.lookup import Recordings, label_files, listed_paths
 from ivtorch.data.sources import sources_by_name
@@ -45,6 +46,13 @@ class Entry(NamedTuple):
     """Where it is listed, for messages."""
     event: bool = False
     """Whether its times mark an event in a recording that is otherwise background."""
+    samples: InMemory | None = None
+    """Audio in memory, for which the path is only a name."""
+
+    @property
+    def audio(self) -> Path | InMemory:
+        """What to read."""
+        return self.samples or self.path
 
     @property
     def timed(self) -> bool:
@@ -78,7 +86,7 @@ def list_labelled(data: Data, root: Path | None = None, timing: Timing = "auto")
         else:
             entries += read_manifest(path, root, timing, labelled=True).entries
     entries = _without_counter_labels(entries)
-    _check_labels(entries)
+    check_labels(entries)
     _check_events(Manifest(entries))
     return with_sources(Manifest(distinctly_named(entries)))
 
@@ -182,7 +190,7 @@ def _without_counter_labels(entries: list[Entry]) -> list[Entry]:
     ]
 
 
-def _check_labels(entries: list[Entry]) -> None:
+def check_labels(entries: list[Entry]) -> None:
     places = {label: e.row or e.path.parent for e in reversed(entries) for label in e.labels}
     distinct_labels(places)
     for label, place in places.items():

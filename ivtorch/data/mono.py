@@ -13,7 +13,7 @@ from ivtorch.data.activity import runs
 
 _STEPS_A_SECOND = 10
 # The steps before and after its own from which a step's offset is taken, and its polarities.
-_BEFORE, _AFTER = 15, 4
+_BEFORE, _AFTER = 15, 2
 _POLARITY_BEFORE, _POLARITY_AFTER = 4, 1
 # An offset counts if it exceeds the median deviation of n steps' means by this over n. Noise
 # seldom does, so a recording without an offset keeps its samples.
@@ -25,7 +25,7 @@ _SILENT_RUN = 16
 
 
 def to_mono(blocks: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:
-    """`(samples, channels)` → `(samples,)`, at most half a second behind."""
+    """`(samples, channels)` → `(samples,)`, at most 0.3 s behind."""
     step, polarities = rate // _STEPS_A_SECOND, None
     for held, first, end in _with_context(blocks, step):
         count = max(1, held.shape[1] // step)

@@ -1,24 +1,62 @@
 """The audio that a command is pointed at: files, folders and manifests."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from ivtorch.data.annotations import SUFFIXES
+from ivtorch.data.annotations.marks import Timing
 from ivtorch.data.folders import media_files
 from ivtorch.data.lookup import shared_depth
-from ivtorch.data.manifest import Entry, Manifest, distinctly_named, read_manifest, with_sources
+from ivtorch.data.manifest import (
+    Entry,
+    Manifest,
+    check_labels,
+    distinctly_named,
+    list_labelled,
+    read_manifest,
+    with_sources,
+)
+from ivtorch.data.memory import list_in_memory, names_files
 from ivtorch.runtime.errors import require
 
-Audio = str | Path | Iterable[str | Path]
-"""A file, a folder or a manifest, or several."""
+Audio = Any
+"""A file, a folder or a manifest, or several; or a waveform, or a list or `Dataset` of them."""
 
 
-def list_audio(audio: Audio, root: Path | None = None) -> list[Entry]:
-    """Each file, and each excerpt of a manifest that lists excerpts. No two files share a name."""
+def list_data(
+    data: Audio,
+    root: Path | None = None,
+    timing: Timing = "auto",
+    sample_rate: int | None = None,
+    labels: Sequence[str] | None = None,
+) -> Manifest:
+    """Labelled files, or labelled audio in memory. `labels` names its class numbers."""
+    if names_files(data := _settled(data)):
+        return list_labelled(data, root, timing)
+    check_labels(entries := list_in_memory(data, "data", sample_rate, labels, labelled=True))
+    return Manifest(entries)
+
+
+def _settled(audio: Audio) -> Audio:
+    """An iterator, such as a glob, may hold either kind."""
+    lazy = isinstance(audio, Iterable) and not hasattr(audio, "__getitem__")
+    return list(audio) if lazy else audio
+
+
+def list_audio(
+    audio: Audio, root: Path | None = None, sample_rate: int | None = None, name: str = "audio"
+) -> list[Entry]:
+    """Each file, and each excerpt of a manifest that lists excerpts. No two files share a name.
+
+    Audio in memory is named `name[0]`, `name[1]` and so on.
+    """
+    if not names_files(audio := _settled(audio)):
+        return list_in_memory(audio, name, sample_rate)
     entries: list[Entry] = []
-    for name in _each(audio):
-        path = Path(name)
+    for given in _each(audio):
+        path = Path(given)
         if path.is_dir():
             require(files := media_files(path), f"{path}: holds no audio or video files")
             entries += [Entry(str(file), file) for file in files]
@@ -27,7 +65,7 @@ def list_audio(audio: Audio, root: Path | None = None) -> list[Entry]:
             listed = [e._replace(start=None, end=None, event=False) if e.event else e for e in rows]
             entries += {entry.title: entry for entry in listed}.values()
         else:
-            entries.append(Entry(str(name), path))
+            entries.append(Entry(str(given), path))
     return distinctly_named(entries)
 
 
@@ -57,10 +95,14 @@ def mirrored_names(audio: Audio, root: Path | None = None) -> dict[str, str]:
     return names
 
 
-def with_background(manifest: Manifest, audio: Audio, root: Path | None = None) -> Manifest:
+def with_background(
+    manifest: Manifest, audio: Audio, root: Path | None = None, sample_rate: int | None = None
+) -> Manifest:
     """With more audio that holds none of the labels. A file that it lists stays as it is."""
     listed = {entry.path.resolve() for entry in manifest.entries}
     more = [
-        e._replace(labels=()) for e in list_audio(audio, root) if e.path.resolve() not in listed
+        e._replace(labels=())
+        for e in list_audio(audio, root, sample_rate, "background")
+        if e.path.resolve() not in listed
     ]
     return Manifest(distinctly_named([*manifest.entries, *with_sources(Manifest(more)).entries]))

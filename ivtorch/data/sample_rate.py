@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
+from ivtorch.config import USUAL_RATE
 from ivtorch.data.audio import native_rate, read_audio
 from ivtorch.data.bands import SECONDS, Band, of_most, sample_each
 from ivtorch.data.folders import read_each
 from ivtorch.data.manifest import Entry, Manifest
 from ivtorch.runtime.errors import InputError
 
-USUAL_RATE = 16000
 # At each of these, the default frames and hops are whole numbers of samples.
 _RATES = (8000, 11000, 16000, 32000, 48000, 64000, 96000, 128000, 192000, 256000, 384000)
 # The resampler keeps frequencies up to this share of a rate.
@@ -65,7 +65,7 @@ def _measure(entry: Entry) -> Band | None:
     start = max(0.0, (entry.start or 0) - margin)
     end = min(start + SECONDS, math.inf if entry.end is None else entry.end + margin)
     try:
-        rate = native_rate(entry.path)
-        return Band.of(read_audio(entry.path, rate, None, start, end).numpy(), rate)
+        rate = native_rate(entry.audio)
+        return Band.of(read_audio(entry.audio, rate, None, start, end).numpy(), rate)
     except InputError:
         return None

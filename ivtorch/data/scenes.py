@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ivtorch.config import USUAL_RATE
 from ivtorch.data.augmentation import lower_band
 from ivtorch.data.backgrounds import Backgrounds
 from ivtorch.data.clips import Clips, Event
@@ -81,7 +82,7 @@ class Scenes:
             mix.add(
                 layer, self._anywhere(layer, rng), rng.uniform(*_STRANGERS) + max(0, level - 20)
             )
-        if rng.random() < _NARROW_CHANCE:
+        if rng.random() < _NARROW_CHANCE and self.rate <= USUAL_RATE:
             mix.samples = lower_band(mix.samples, rng)
         return mix.scene()
 

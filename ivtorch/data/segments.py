@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ivtorch.data.audio import RawFormat, read_audio
+from ivtorch.data.audio import InMemory, RawFormat, read_audio
 from ivtorch.data.clips import Clips, Event
 from ivtorch.data.excerpts import read_neighbours, stretch
 from ivtorch.data.folders import read_each
@@ -56,7 +56,9 @@ def read_clips(
         clips, waveforms = zip(*held, strict=True)
         alike = len(by_file) - backgrounds if any(e.labels for e in entries) else backgrounds
         parts = _LEAST_SOURCES if alike < _LEAST_SOURCES else 1
-        groups = (e.group or _group(e, n * parts // len(clips)) for n, (e, *_) in enumerate(clips))
+        groups = (
+            e.group or f"{e.path} {n * parts // len(clips)}" for n, (e, *_) in enumerate(clips)
+        )
         grouped = [
             c._replace(entry=c.entry._replace(group=g)) for c, g in zip(clips, groups, strict=True)
         ]
@@ -73,27 +75,25 @@ def read_clips(
 
 
 def read_unlabelled(
-    paths: Sequence[Path], holder: AudioHolder, skip_bad: bool = False, raw: RawFormat | None = None
+    paths: Sequence[Path | InMemory],
+    holder: AudioHolder,
+    skip_bad: bool = False,
+    raw: RawFormat | None = None,
 ) -> list[Waveform]:
     """Each file, a long one in blind segments."""
 
-    def read(path: Path) -> list[Waveform]:
+    def read(path: Path | InMemory) -> list[Waveform]:
         recording = read_audio(path, holder.sample_rate, raw)
-        entry = Entry(str(path), path)
+        entry = Entry(str(path), Path(str(path)))
         clips = _excerpts([entry], len(recording), holder.sample_rate)
         return holder.hold(path, recording, [clip.stretch for clip in clips], raw)
 
     return [waveform for _, some in read_each(read, paths, skip_bad) for waveform in some]
 
 
-def _group(entry: Entry, part: int) -> str:
-    source, marked, _ = entry.path.stem.partition("__")
-    return source if marked else f"{entry.path} {part}"
-
-
 def _read_file(entries: Sequence[Entry], holder: AudioHolder) -> Iterator[tuple[_Clip, Waveform]]:
     """Its blind segments if it has events, and beside them each excerpt."""
-    path, rate = entries[0].path, holder.sample_rate
+    path, rate = entries[0].audio, holder.sample_rate
     has_events = any(entry.event for entry in entries)
     marks = [entry for entry in entries if has_events and (entry.event or not entry.timed)]
     excerpts = [entry for entry in entries if not has_events or (entry.timed and not entry.event)]
@@ -105,7 +105,7 @@ def _read_file(entries: Sequence[Entry], holder: AudioHolder) -> Iterator[tuple[
         ]
         yield from zip(clips, holder.hold(path, recording, [c.stretch for c in clips]), strict=True)
         return
-    if any(entry.labels and not entry.timed for entry in entries):
+    if isinstance(path, Path) and any(entry.labels and not entry.timed for entry in entries):
         _require_clip_length(path, rate)
     for some, recording, first in read_neighbours(excerpts, rate):
         clips = list(_excerpts(some, first + len(recording), rate))

@@ -1,6 +1,6 @@
 """Silence that says nothing of a sound: rounding noise, and the zeros that pad a clip."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ivtorch.data.clips import Clips
 from ivtorch.data.decoding.blocks import BLOCK
+from ivtorch.runtime import ranks
 from ivtorch.runtime.progress import track
-from ivtorch.runtime.waveforms import Deferred, Waveform, fingerprint, load_ahead
+from ivtorch.runtime.waveforms import Deferred, Waveform, load_ahead
 
 # Rounding noise spans at most so many steps of 16 bits.
 _STEP, _NOISE_STEPS = 2**-15, 3.3
@@ -48,17 +49,30 @@ def without_padding(pieces: Iterable[Tensor], rate: int) -> Iterator[Tensor]:
         yield from _zeros(zeros, piece)
 
 
+def trimmed(waveforms: Sequence[Waveform], rate: int) -> list[Waveform]:
+    """Each clip as `without_padding` leaves it."""
+    return list(map(_part, waveforms, _unpadded(waveforms, rate)))
+
+
 def trim_padding(clips: Clips) -> Clips:
-    """Each clip as `without_padding` leaves it, unless it is part of a recording with events."""
-    waveforms, least = list(clips.waveforms), _LEAST_PADDING * clips.sample_rate
+    """With every clip `trimmed`, unless it is part of a recording with events."""
     untimed = [n for n, events in enumerate(clips.events or [None] * len(clips)) if events is None]
-    audio = load_ahead([waveforms[index]] for index in untimed)
-    for index, (samples,) in zip(track(untimed, "Padding"), audio, strict=True):
-        first, end = _sounding(samples)
-        if first < end:
-            part = slice(first * (first >= least), end if len(samples) - end >= least else None)
-            waveforms[index] = _part(waveforms[index], samples, part)
+    waveforms = list(clips.waveforms)
+    find = partial(_unpadded, rate=clips.sample_rate)
+    parts = ranks.shared_list(find, [waveforms[n] for n in untimed])
+    for number, part in zip(untimed, parts, strict=True):
+        waveforms[number] = _part(waveforms[number], part)
     return replace(clips, waveforms=waveforms)
+
+
+def _unpadded(waveforms: Sequence[Waveform], rate: int) -> list[slice | None]:
+    """The part of each clip that stays, or None for all of it."""
+    parts, least = [], _LEAST_PADDING * rate
+    for (samples,) in load_ahead([waveform] for waveform in track(waveforms, "Padding")):
+        first, end = _sounding(samples)
+        part = slice(first * (first >= least), end if len(samples) - end >= least else len(samples))
+        parts.append(part if first < end and part != slice(0, len(samples)) else None)
+    return parts
 
 
 def _sounding(samples: Tensor) -> tuple[int, int]:
@@ -74,13 +88,12 @@ def _zeros(count: int, like: Tensor) -> Iterator[Tensor]:
         yield torch.zeros(min(BLOCK, count - first), dtype=like.dtype, device=like.device)
 
 
-def _part(waveform: Waveform, samples: Tensor, part: slice) -> Waveform:
-    kept = samples[part]
-    if len(kept) == len(samples):
+def _part(waveform: Waveform, part: slice | None) -> Waveform:
+    if part is None:
         return waveform
     if isinstance(waveform, Deferred):
-        return Deferred(len(kept), partial(_load_part, waveform, part), fingerprint(kept))
-    return kept
+        return Deferred(part.stop - part.start, partial(_load_part, waveform, part))
+    return waveform[part]
 
 
 def _load_part(waveform: Deferred, part: slice) -> Tensor:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -26,6 +26,7 @@ from ivtorch.experiments.baselines import (
 )
 from ivtorch.functional.randomness import seeded
 from ivtorch.models import Extractor
+from ivtorch.models.extraction import clip_ivectors
 from ivtorch.models.fitting import fit_extractor
 from ivtorch.models.tracker import Tracker
 from ivtorch.runtime.errors import require
@@ -206,7 +207,7 @@ class Systems:
             return PLDASystem(self._paper_extractor, config.plda, config.seed).fit(clips)
         if name in ("svm-linear", "svm-gaussian"):
             kernel: Literal["linear", "gaussian"] = "linear" if name == "svm-linear" else "gaussian"
-            embed = self._paper_extractor.extract_each
+            embed = partial(clip_ivectors, self._paper_extractor)
             return SVMSystem(embed, kernel, config.svm, config.seed).fit(clips)
         return self._fit_detector(name).to(self.device)
 

@@ -1,11 +1,13 @@
 """How well a detector does on labelled audio: as a tagger of clips, and as a finder of events."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ivtorch.data.manifest import Manifest, Timing, list_labelled
-from ivtorch.data.recordings import Audio, with_background
+from ivtorch.data.annotations.marks import Timing
+from ivtorch.data.manifest import Manifest
+from ivtorch.data.recordings import Audio, list_data, with_background
 from ivtorch.data.tables import distinct_labels
 from ivtorch.detector import EVENT_PREFIX, Detector
 from ivtorch.inference import clip_evaluation, event_evaluation
@@ -39,7 +41,7 @@ class Evaluation(ClipEvaluation):
 @ranks.alone()
 def evaluate(
     detector: Detector,
-    data: str | Path | None = None,
+    data: Audio = None,
     out: str | Path | None = None,
     skip_bad: bool = False,
     root: Path | None = None,
@@ -49,12 +51,14 @@ def evaluate(
     save_model: str | Path | None = None,
     precision: float | None = None,
     false_rate: float | None = None,
+    sample_rate: int | None = None,
+    labels: Sequence[str] | None = None,
 ) -> Evaluation:
     """Score clips as `tag` would, and timed recordings and background as `detect` would.
 
     Args:
         detector: It is not changed.
-        data: A folder of class folders, or a manifest.
+        data: Labelled audio, in any form that `train` takes.
         out: A folder for tables and plots.
         skip_bad: Leave out files that cannot be read, instead of stopping.
         root: Where a manifest's paths start, if not beside it.
@@ -63,11 +67,13 @@ def evaluate(
         save_model: A new folder for a copy of the model whose event thresholds meet one of:
         precision: The share of each class's events that should be real, on this audio.
         false_rate: The false events an hour to allow, on this audio.
+        sample_rate: Of waveforms that come without their rate.
+        labels: The names of the classes, for labels in memory that are numbers or 0/1 rows.
     """
-    manifest = list_labelled(Path(data), root, timing) if data else Manifest([])
-    manifest = with_background(manifest, background, root)
+    manifest = list_data(() if data is None else data, root, timing, sample_rate, labels)
+    manifest = with_background(manifest, background, root, sample_rate)
     require(manifest.entries, "name labelled data, or audio as --background")
-    _check_labels(detector, manifest, data)
+    _check_labels(detector, manifest)
     recordings = known_recordings(manifest)
     aims = (precision is not None) + (false_rate is not None)
     require(aims == bool(save_model), "--save-model goes with one of --precision and --false-rate")
@@ -75,6 +81,8 @@ def evaluate(
         require(precision is None or 0 < precision <= 1, "a precision lies above 0, and up to 1")
         require(false_rate is None or 0 <= false_rate < 1e9, "a false rate must not be negative")
         require(recordings, "thresholds for events need timed labels, or background audio")
+        timed = any(recordings.values())
+        require(precision is None or timed, "a precision can only be measured on timed labels")
         require(detector.tracker, "thresholds for events need a model with a tracker")
         require(not out or Path(out).resolve() != Path(save_model).resolve(), "name two folders")
         require_free(Path(save_model))
@@ -92,13 +100,13 @@ def evaluate(
     return evaluation
 
 
-def _check_labels(detector: Detector, manifest: Manifest, data: object) -> None:
+def _check_labels(detector: Detector, manifest: Manifest) -> None:
     listed = {label for entry in manifest.entries for label in entry.labels}
     distinct_labels([*listed, *detector.labels])
     unknown = sorted(listed - set(detector.labels))
     require(
         not listed or len(unknown) < len(listed),
-        f"{data}: has none of the model's labels, {', '.join(map(repr, detector.labels))}",
+        f"the data have none of the model's labels, {', '.join(map(repr, detector.labels))}",
     )
     if unknown:
         note(f"Counted as background, since the model lacks them: {', '.join(map(repr, unknown))}")

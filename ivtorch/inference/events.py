@@ -12,11 +12,11 @@ EDGE = -0.4
 """An event is a run of blocks above these log odds, a chance of 0.4."""
 LOWEST_THRESHOLD = -2.0
 """No event's score is this low."""
+CLIP_SECONDS = 6
+"""A recording this short may be all sound, and is no reference."""
 
-# The reference is this quantile of the last minute, or at first of the first two seconds.
-_QUANTILE, _MEMORY, _LEAST_MEMORY = 0.3, 60, 2
-# A recording this short may be all sound, and is no reference.
-_CLIP_SECONDS = 6
+# The reference is this quantile of the last minute, or at first of the first second.
+_QUANTILE, _MEMORY = 0.3, 60
 # The score of a background that holds nothing of a class, and the most that is subtracted.
 _QUIET, _MOST_SUBTRACTED = -5.0, 5.0
 # There is no reference where the opposite quantile reaches this score, which backgrounds do not.
@@ -32,28 +32,43 @@ _SCORE_QUANTILE, _LENGTH_WEIGHT, _LENGTHS = 0.7, 0.6, (0.1, 4.0)
 
 
 def referenced(tracks: np.ndarray, block: float) -> np.ndarray:
-    """The tracks, less what the recording's own background scores.
+    """The tracks of a whole recording, less its `Reference`."""
+    return tracks if len(tracks) * block <= CLIP_SECONDS else Reference(block).subtracted(tracks)
+
+
+class Reference:
+    """What a recording's own background scores.
 
     Rain scores lukewarm as applause for minutes on end, so each class's recent low quantile is
     brought down to that of a quiet background. Two rules spare a real sound that lasts: the
     reference rises only slowly, and it fades where the class is often certain.
     """
-    if len(tracks) * block <= _CLIP_SECONDS:
-        return tracks
-    second, thinning = max(1, round(1 / block)), max(1, round(0.25 / block))
-    seconds = math.ceil(len(tracks) / second)
-    excess = np.empty((seconds, tracks.shape[1]), tracks.dtype)
-    for now in range(seconds):
-        recent = tracks[max(0, now - _MEMORY) * second : max(now + 1, _LEAST_MEMORY) * second]
-        ordered = np.sort(recent[::thinning] if now > _SETTLING else recent, 0)
+
+    def __init__(self, block: float) -> None:
+        self._second, self._thinning = max(1, round(1 / block)), max(1, round(0.25 / block))
+        self._past: np.ndarray | None = None
+        self._blocks, self._excess = 0, np.zeros(1, np.float32)
+
+    def subtracted(self, tracks: np.ndarray) -> np.ndarray:
+        """The next blocks `(T, K)`, of which the first call needs a second's worth."""
+        second, start = self._second, self._blocks
+        known = tracks if self._past is None else np.concatenate([self._past, tracks])
+        self._blocks, self._past = start + len(tracks), known[-_MEMORY * second :].copy()
+        lost, result = self._blocks - len(known), tracks.copy()
+        for now in range(start // second, math.ceil(self._blocks / second)):
+            if now * second >= start:
+                first, end = max(0, now - _MEMORY) * second, max(1, now) * second
+                self._update(known[first - lost : end - lost], now)
+            result[max(0, now * second - start) : (now + 1) * second - start] -= self._excess
+        return result
+
+    def _update(self, recent: np.ndarray, now: int) -> None:
+        ordered = np.sort(recent[:: self._thinning] if now > _SETTLING else recent, 0)
         # An event may well fill most of the first seconds, so those take a lower quantile.
         quantile = _QUANTILE * min(1, now / _SETTLING)
         low, high = (ordered[int(x * len(ordered))] for x in (quantile, 1 - _QUANTILE))
-        doubt = (_CERTAIN - high).clip(0, 1)
-        excess[now] = (low - _QUIET).clip(0, _MOST_SUBTRACTED) * doubt
-        if now > _SETTLING:
-            np.minimum(excess[now], excess[now - 1] + _RISE, out=excess[now])
-    return tracks - excess.repeat(second, 0)[: len(tracks)]
+        excess = (low - _QUIET).clip(0, _MOST_SUBTRACTED) * (_CERTAIN - high).clip(0, 1)
+        self._excess = np.minimum(excess, self._excess + _RISE) if now > _SETTLING else excess
 
 
 def find_events(

@@ -25,6 +25,8 @@ from ivtorch.workspace import write_whole
 
 FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+# The filters are built from the config, so the weights vouch for its rate.
+_RATE = "sample_rate"
 
 _DAMAGE = (
     AttributeError,
@@ -63,7 +65,7 @@ def save(detector: Detector, folder: str | Path) -> None:
     folder = Path(folder).resolve()
     state = {name: x.cpu().contiguous().clone() for name, x in detector.state_dict().items()}
     thresholds = {key: state.pop(name).tolist() for key, name in _editable(detector).items()}
-    weights = safetensors.torch.save(state)
+    weights = safetensors.torch.save(state | {_RATE: torch.tensor(detector.config.sample_rate)})
     description = {
         "format_version": FORMAT_VERSION,
         "labels": detector.labels,
@@ -146,9 +148,16 @@ def _opened(
             f"{WEIGHTS} is damaged, or belongs to another model: its checksum differs",
         )
         streams = _streams(saved["model"]["streams"], features)
-        config = ModelConfig(**saved["model"] | {"streams": streams, "tracker": None})
+        # A model of format 1 learnt from clips with their padding.
+        model = {"trim_padding": False} | saved["model"] | {"streams": streams, "tracker": None}
+        config, state = ModelConfig(**model), safetensors.torch.load(weights)
+        trained_at = int(state.pop(_RATE, config.sample_rate))
+        require(
+            config.sample_rate == trained_at,
+            f"was trained at {trained_at} Hz, so its sample_rate cannot be {config.sample_rate}",
+        )
         with torch.random.fork_rng([]):
-            yield saved, config, safetensors.torch.load(weights)
+            yield saved, config, state
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     except _DAMAGE as error:

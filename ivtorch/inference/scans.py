@@ -1,14 +1,10 @@
 """What a detector made of one recording, and what a way of scanning must provide."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 from ivtorch.data.clips import Event
-
-Scored = TypeVar("Scored")
 
 
 @dataclass(frozen=True)
@@ -36,20 +32,3 @@ class Scan:
             for onset, offset, label, score in self.candidates
             if score > thresholds[label]
         ]
-
-
-class Scanner(Protocol[Scored]):
-    """Scores a recording in overlapping spans, and puts their results together."""
-
-    sample_rate: int
-    size: int
-    """Samples in a span. The last takes the remainder too."""
-    stride: int
-    whole: int
-    """A recording of up to this many samples is one span."""
-
-    def score(self, spans: Sequence[Tensor]) -> Sequence[Scored]:
-        """Spans of any recordings."""
-
-    def assemble(self, scored: Sequence[Scored], samples: int) -> Scan:
-        """All spans of one recording, in order."""

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from ivtorch.data.activity import runs
 from ivtorch.data.clips import Event
-from ivtorch.data.silence import is_silent
 from ivtorch.detector import Detector
 from ivtorch.inference.scans import Scan
-from ivtorch.models.extractor import embed_clips
-from ivtorch.runtime import ranks
+from ivtorch.models.streaming import Span
 
 # A window belongs to an event if its score is within this share of its span's best,
 # or within the least drop of it.
@@ -20,13 +18,6 @@ _PEAK_SHARE = 0.5
 _LEAST_DROP = 1.0
 # Windows cannot resolve a pause of fewer seconds, so it does not end an event.
 _LEAST_GAP = 0.75
-# Features ignore the level, and would hear rounding noise as a sound. Its scores are held down.
-_SILENT_SCORE = -10.0
-
-
-def hold_down_silence(scores: Tensor, clips: Sequence[Tensor]) -> Tensor:
-    silent = torch.tensor([is_silent(clip.numpy(force=True)) for clip in clips])
-    return torch.where(silent[:, None], scores.clamp(max=_SILENT_SCORE), scores)
 
 
 class SpanScanner:
@@ -46,20 +37,16 @@ class SpanScanner:
         self.whole = max(self.size + self.stride, longest)
 
     @torch.no_grad()
-    def score(self, spans: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    def score(self, spans: Sequence[Span]) -> list[tuple[Tensor, Tensor]]:
         """Each span's scores `(K,)`, and how far its windows stand out `(W, K)`."""
-        detector = self.detector
-        with ranks.alone():
-            embeddings = embed_clips(detector.extractor, spans)
-        pooled, by_window = zip(
-            *(head.score(head.inputs(embeddings)) for head in detector.each_head()), strict=True
-        )
-        scores = hold_down_silence(detector.fuse(pooled).cpu() - self._floor, spans)
+        detector, clips = self.detector, [span.samples for span in spans]
+        judged = detector.judge_each(clips)
+        scores = torch.stack([x.scores for x in judged]) + detector.thresholds.cpu() - self._floor
         if detector.config.window is None:
-            counts = [max(1, round(len(span) / self._hop)) for span in spans]
+            counts = [max(1, round(len(clip) / self._hop)) for clip in clips]
             windows = scores.new_zeros(sum(counts), scores.shape[1]).split(counts)
         else:
-            windows = detector.margins(by_window[-1]).cpu().split(embeddings.window_counts.tolist())
+            windows = tuple(detector.margins(x.windows) for x in judged)
         passing = detector.decide(scores) & (scores > 0)
         tracks = []
         for margins, score, passes in zip(windows, scores, passing, strict=True):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ivtorch.inference.events import LOWEST_THRESHOLD, find_events, referenced
 from ivtorch.inference.scans import Scan
+from ivtorch.models.streaming import Span
 from ivtorch.models.tracker import Tracker
 
 # Seconds. A span hears all that the default features and head reach, before and after the part
@@ -23,8 +24,8 @@ class TrackScanner:
         self.stride = self._kept * tracker.block_size
         self.size = self.whole = self.stride + (self._before + after) * tracker.block_size
 
-    def score(self, spans: Sequence[Tensor]) -> list[Tensor]:
-        return self.tracker.track_each(spans)
+    def score(self, spans: Sequence[Span]) -> list[Tensor]:
+        return self.tracker.track_each([span.samples for span in spans])
 
     def assemble(self, scored: Sequence[Tensor], samples: int) -> Scan:
         tracker, duration = self.tracker, samples / self.sample_rate

@@ -9,15 +9,10 @@ from torch import Tensor, nn
 
 from ivtorch.config import ModelConfig
 from ivtorch.features.mel import compute_each
-from ivtorch.functional.batches import map_batches, padded_batches
 from ivtorch.functional.blocks import Runs, ragged_range, starts_of
 from ivtorch.models.gmm import Statistics
 from ivtorch.models.stream import Stream, occupancy
-from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
-from ivtorch.runtime.waveforms import Waveform
-
-_SOLVED_TOGETHER = 32
 
 
 class Embeddings(NamedTuple):
@@ -55,7 +50,7 @@ class Extractor(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config = config = config.with_rate()
         self.streams = nn.ModuleList(Stream(s, config.sample_rate) for s in config.streams)
         self.out_features = sum(stream.rank for stream in config.streams)
         components = sum(stream.components for stream in config.streams)
@@ -80,19 +75,6 @@ class Extractor(nn.Module):
             for stream in self:
                 stack.enter_context(stream.variability.unchanged())
             yield
-
-    def extract_each(self, waveforms: Sequence[Waveform]) -> Tensor:
-        """`forward` for any number of clips of any lengths, on the CPU."""
-        ivectors, waiting, order = [], [], []
-        with self.unchanged():
-            for batch, *audio in padded_batches(waveforms, self.device, "Clips"):
-                waiting.append(list(self.align(audio[0], checked_lengths(*audio), None)))
-                order += batch
-                # Each solve reads the whole matrix, so a batch of a few long clips waits for more.
-                if len(batch) * len(waiting) >= _SOLVED_TOGETHER or len(order) == len(waveforms):
-                    ivectors.append(self.vectors(map(Statistics.join, zip(*waiting, strict=True))))
-                    waiting.clear()
-        return torch.cat(ivectors).cpu()[torch.tensor(order).argsort()]
 
     def embed(self, waveforms: Tensor, lengths: Tensor | None = None) -> Embeddings:
         """The i-vectors and occupancies of each clip and of its windows."""
@@ -125,17 +107,6 @@ class Extractor(nn.Module):
             if with_occupancy:
                 occupancies.append(occupancy(statistics.counts))
         return torch.cat(ivectors + occupancies, 1)
-
-
-def embed_clips(extractor: Extractor, waveforms: Sequence[Waveform]) -> Embeddings:
-    """The embeddings of any clips, without gradients. Ranks share the work."""
-
-    def embed(mine: Sequence[Waveform]) -> list[Embeddings]:
-        return map_batches(lambda *x: extractor.embed(*x).to("cpu").each(), mine, extractor.device)
-
-    with extractor.unchanged():
-        parts, places = ranks.in_shares(lambda mine: Embeddings.join(embed(mine)), waveforms)
-    return (Embeddings.join(parts).select(places) if parts[1:] else parts[0]).to(extractor.device)
 
 
 def checked_lengths(waveforms: Tensor, lengths: Tensor | None) -> Tensor:

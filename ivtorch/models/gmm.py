@@ -36,6 +36,11 @@ class Statistics(NamedTuple):
         fields = zip(*parts, strict=True)
         return Statistics(*(torch.cat(field) for field in fields if field[0] is not None))
 
+    def row(self, number: int) -> "Statistics":
+        """Those of one clip, still with their first dimension."""
+        counts, sums, squares = (x if x is None else x[number, None] for x in self)
+        return Statistics(counts, sums, squares)  # type: ignore[arg-type]
+
     def plus(self, other: "Statistics") -> "Statistics":
         """Those of both stretches of audio together."""
         return Statistics(*(a + b for a, b in zip(self, other, strict=True) if a is not None))  # type: ignore[operator]

@@ -1,68 +1,106 @@
-"""One i-vector for each of many recordings of any length, in bounded memory."""
+"""Recordings of any length and number, worked through in batches of spans, in bounded memory."""
 
-from collections.abc import Iterable, Iterator
-from functools import reduce
-from itertools import chain
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from ivtorch.functional.batches import pad
-from ivtorch.models.extractor import Extractor
-from ivtorch.models.gmm import Statistics
 from ivtorch.runtime.errors import InputError
 
-# A longer recording is aligned in parts, whose statistics add up.
-_PART_SECONDS = 200
-# Shorter ones are extracted together, once there are this many and they fill a part.
-_WAITING_CLIPS = 8
+Result = TypeVar("Result")
+Scored = TypeVar("Scored")
+Whole = TypeVar("Whole", covariant=True)
+
+Recordings = Iterable[Iterable[Tensor]]
+"""Each in pieces, at the model's rate. How it is cut into them makes no difference."""
+
+# Spans of one or many recordings are scored together once they add up to this.
+_BATCH_SECONDS = 128
 
 
-def extract_streamed(
-    extractor: Extractor, recordings: Iterable[Iterable[Tensor]]
-) -> Iterator[Tensor | InputError]:
-    """For each recording, given in pieces: its i-vector, or the error that reading it raised."""
-    size = _PART_SECONDS * extractor.config.sample_rate
-    short: list[Tensor] = []
+class Span(NamedTuple):
+    samples: Tensor
+    whole: bool
+    """Whether it is all of its recording."""
+
+
+class Scanner(Protocol[Scored, Whole]):
+    """Scores a recording in spans, which may overlap, and puts their results together."""
+
+    sample_rate: int
+    size: int
+    """Samples in a span. The last takes the remainder too."""
+    stride: int
+    whole: int
+    """A recording of up to this many samples is one span."""
+
+    def score(self, spans: Sequence[Span]) -> Sequence[Scored]:
+        """Spans of any recordings."""
+
+    def assemble(self, scored: Sequence[Scored], samples: int) -> Whole:
+        """All spans of one recording, in order."""
+
+
+@dataclass
+class _Recording:
+    samples: int = 0
+    error: InputError | None = None
+    read: bool = False
+    scored: list[Any] = field(default_factory=list)
+
+
+def scan_with(
+    scanner: Scanner[Any, Result], recordings: Recordings
+) -> Iterator[Result | InputError]:
+    """For each recording, its result or the error that reading it raised."""
+    waiting: deque[_Recording] = deque()
+    batch: list[tuple[_Recording, Span]] = []
+
+    def flush() -> Iterator[Result | InputError]:
+        if batch:
+            owners, spans = zip(*batch, strict=True)
+            for owner, scored in zip(owners, scanner.score(spans), strict=True):
+                owner.scored.append(scored)
+            batch.clear()
+        while waiting and waiting[0].read:
+            recording = waiting.popleft()
+            yield recording.error or scanner.assemble(recording.scored, recording.samples)
+
     for pieces in recordings:
-        parts = _parts(pieces, size)
-        try:
-            first, second = next(parts), next(parts, None)
-            result = None if second is None else _long(extractor, chain([first, second], parts))
-        except InputError as error:
-            yield from _short(extractor, short)
-            yield error
-            continue
-        if result is None:
-            short.append(first)
-        if result is not None or (len(short) >= _WAITING_CLIPS and sum(map(len, short)) >= size):
-            yield from _short(extractor, short)
-        if result is not None:
-            yield result
-    yield from _short(extractor, short)
+        waiting.append(recording := _Recording())
+        for span in _spans(scanner, pieces, recording):
+            batch.append((recording, span))
+            if sum(len(x.samples) for _, x in batch) >= _BATCH_SECONDS * scanner.sample_rate:
+                yield from flush()
+        recording.read = True
+    yield from flush()
 
 
-def _parts(pieces: Iterable[Tensor], size: int) -> Iterator[Tensor]:
-    """Parts of `size` samples; the last takes the remainder too."""
-    pending: list[Tensor] = []
-    for piece in pieces:
-        pending.append(piece)
-        while sum(map(len, pending)) >= 2 * size:
-            joined = torch.cat(pending)
-            yield joined[:size]
-            pending = [joined[size:]]
-    yield torch.cat(pending) if pending[1:] else pending[0]
+def raising(results: Iterable[Result | InputError]) -> Iterator[Result]:
+    for result in results:
+        if isinstance(result, InputError):
+            raise result
+        yield result
 
 
-def _short(extractor: Extractor, waiting: list[Tensor]) -> list[Tensor]:
-    """The i-vectors of the waiting clips, which then wait no longer."""
-    ivectors = list(extractor.extract_each(waiting)) if waiting else []
-    waiting.clear()
-    return ivectors
-
-
-@torch.no_grad()
-def _long(extractor: Extractor, parts: Iterable[Tensor]) -> Tensor:
-    aligned = (list(extractor.align(*pad([part], extractor.device), None)) for part in parts)
-    total = reduce(lambda left, right: list(map(Statistics.plus, left, right)), aligned)
-    return extractor.vectors(total)[0].cpu()
+def _spans(scanner: Scanner, pieces: Iterable[Tensor], recording: _Recording) -> Iterator[Span]:
+    """The recording's samples are counted, and a reading error is recorded."""
+    pending, held = [], 0
+    try:
+        for piece in pieces:
+            pending.append(piece.cpu())
+            recording.samples, held = recording.samples + len(piece), held + len(piece)
+            while recording.samples > scanner.whole and held >= scanner.size + scanner.stride:
+                joined = torch.cat(pending) if pending[1:] else pending[0]
+                yield Span(joined[: scanner.size], False)
+                pending, held = [joined[scanner.stride :]], held - scanner.stride
+    except InputError as error:
+        recording.error = error
+        return
+    if held:
+        yield Span(torch.cat(pending) if pending[1:] else pending[0], held == recording.samples)
+    else:
+        recording.error = InputError("the recording holds no samples")

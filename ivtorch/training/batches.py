@@ -37,7 +37,8 @@ class Batch:
             isinstance(fields, Sequence) and 1 <= len(fields) <= 3,
             "a batch must be (waveforms, targets) or (waveforms, targets, lengths)",
         )
-        waveforms, targets, lengths = [*fields, None, None][:3]
+        waveforms: Any = fields[0]
+        targets, lengths = [*fields[1:], None, None][:2]
         padded = isinstance(waveforms, Tensor)
         clips = [x if isinstance(x, Deferred) else _mono(x) for x in waveforms]
         if padded or lengths is not None:

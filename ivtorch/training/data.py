@@ -5,8 +5,8 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from ivtorch.config import TrainingConfig
+from ivtorch.data.alike import merge_alike
 from ivtorch.data.augmentation import augment, noise_clip
+from ivtorch.data.band_limits import share_band_limits
 from ivtorch.data.clips import Clips
+from ivtorch.data.silence import trim_padding
 from ivtorch.functional.batches import batch_indices
+from ivtorch.models.extraction import clip_ivectors
+from ivtorch.models.extractor import Extractor
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import note
 from ivtorch.runtime.waveforms import Waveform, loaded
 
 # One training clip in so many is steady noise, so that tuned heads still know "no event".
@@ -58,6 +64,8 @@ class ClipDataModule(LightningDataModule):
         unlabelled: More waveforms for the UBMs and the matrices.
         validation: A validation set of your own. By default one fold of `clips` is held out.
         test: The clips for `Trainer.test` and `Trainer.predict`.
+        merge_alike: Whether clips whose i-vectors show one recording count as one source.
+        trim: Whether digital silence at the clips' ends is left out.
     """
 
     def __init__(
@@ -68,6 +76,8 @@ class ClipDataModule(LightningDataModule):
         unlabelled: Sequence[Waveform] = (),
         validation: Clips | None = None,
         test: Clips | None = None,
+        merge_alike: bool = True,
+        trim: bool = True,
     ) -> None:
         super().__init__()
         require(len(clips) > 1, "training needs at least two clips")
@@ -76,11 +86,31 @@ class ClipDataModule(LightningDataModule):
                 (list(other.labels), other.sample_rate) == (list(clips.labels), clips.sample_rate),
                 "all sets of clips must have the same labels and sample rate",
             )
-        self.config, self.seed, self.test = config or TrainingConfig(), seed, test
-        if validation is None:
-            held_out = clips.held_out(self.config.folds, seed)
-            clips, validation = (clips.subset(np.flatnonzero(x)) for x in (~held_out, held_out))
-        self.split = Split(clips, validation, unlabelled)
+        self.config, self.seed, self.unlabelled = config or TrainingConfig(), seed, unlabelled
+        clean = trim_padding if trim else lambda clips: clips
+        self.clips = share_band_limits(clean(clips), seed)
+        self.validation, self.test = validation and clean(validation), test and clean(test)
+        self.merges_alike = merge_alike and not validation
+        self.use_groups(self.clips.groups)
+
+    def use_groups(self, groups: Sequence[str] | None) -> None:
+        """Split the clips by these sources."""
+        self.clips = clips = replace(self.clips, groups=groups)
+        held_out = clips.held_out(self.config.folds, self.seed) & (not self.validation)
+        training, validation = (clips.subset(np.flatnonzero(x)) for x in (~held_out, held_out))
+        self.split = Split(training, self.validation or validation, self.unlabelled)
+
+    def merge_sources(self, extractor: Extractor) -> None:
+        """Split again, now that a fitted extractor can tell which clips share a recording."""
+        if not self.merges_alike:
+            return
+        clips, self.merges_alike = self.clips, False
+        vectors = ranks.shared_rows(partial(clip_ivectors, extractor), clips.waveforms)
+        groups = ranks.from_first(lambda: merge_alike(vectors, clips.targets, clips.groups))
+        before, after = len(set(clips.groups or range(len(clips)))), len(set(groups))
+        if after < before:
+            note(f"By their sound, the {before} sources are {after} recordings, which stay whole")
+            self.use_groups(groups)
 
     def train_dataloader(self) -> DataLoader:
         batches = _AugmentedBatches(self.split.training, self.config, self.seed)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from ivtorch.detector import EVENT_PREFIX
-from ivtorch.functional.batches import map_batches
 from ivtorch.runtime import ranks
 from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.batches import Batch
@@ -16,7 +15,7 @@ from ivtorch.training.data import Split
 from ivtorch.training.phases import PhasedModule
 from ivtorch.training.steps import Step
 from ivtorch.training.tracking import TrackerTraining
-from ivtorch.training.validation import calibrate_clips, clip_metrics, heads_precision, margins_of
+from ivtorch.training.validation import calibrate_clips, clip_metrics, heads_precision
 
 
 class EvaluatingModule(PhasedModule):
@@ -103,12 +102,8 @@ class EvaluatingModule(PhasedModule):
         return True
 
     def _opinions(self, waveforms: Sequence[Waveform], tracked: bool = True) -> Tensor:
-        detector = self.detector
-        with _evaluating(detector), detector.extractor.unchanged():
-            rows = map_batches(
-                lambda *x: detector.opinions(*x, tracked).float().cpu(), waveforms, self.device
-            )
-        return torch.stack(rows)
+        with _evaluating(self.detector):
+            return torch.stack([x.opinions for x in self.detector.judge_each(waveforms, tracked)])
 
     def _all_scored(self) -> tuple[Tensor, Tensor]:
         batches = [batch for some in ranks.gather(self._scored) for batch in some]
@@ -117,7 +112,7 @@ class EvaluatingModule(PhasedModule):
         return opinions, targets
 
     def _metrics(self, opinions: Tensor, targets: Tensor) -> dict[str, float]:
-        scores = margins_of(self.detector, opinions).to(self.device)
+        scores = self.detector.score(opinions).to(self.device)
         loss = float(self.objective(scores, targets.to(scores)))
         return clip_metrics(self.detector, opinions, targets) | {"loss": loss}
 

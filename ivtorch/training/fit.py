@@ -42,6 +42,7 @@ def fit_detector(
     trainer: Mapping[str, Any] | None = None,
     workspace: Workspace | None = None,
     tracker: Tracker | None = None,
+    merge_alike: bool = False,
 ) -> Detector:
     """A trained detector, on the CPU: a `DetectorModule`'s `fit`, and then the `Refit`.
 
@@ -55,6 +56,7 @@ def fit_detector(
         trainer: Arguments for the `Trainer`.
         workspace: With a folder, the same call takes up a job that was killed.
         tracker: A trained one with the model's config. It is copied, and not trained again.
+        merge_alike: Whether to look for clips of one recording, if the groups may miss some.
     """
     model = replace(with_task(model or ModelConfig(), clips), sample_rate=clips.sample_rate)
     training, workspace = training or TrainingConfig(), workspace or Workspace()
@@ -65,7 +67,7 @@ def fit_detector(
     if tracker is not None and detector.tracker:
         detector.tracker.requires_grad_(False).load_state_dict(tracker.state_dict())
 
-    options = {"max_epochs": training.tuning.epochs} | built(trainer)
+    options: dict[str, Any] = {"max_epochs": training.tuning.epochs} | built(trainer)
     own_stopping = any(isinstance(x, EarlyStopping) for x in options["callbacks"])
     own_stopping |= bool({"max_epochs", "max_steps"} & set(trainer or {}))
     kept = KeepBest(None if own_stopping else training.tuning.patience)
@@ -79,7 +81,8 @@ def fit_detector(
         if last and ranks.from_first(last.exists):
             note("Resuming from the last finished epoch")
             main.ckpt_path = last
-        main.fit(module, datamodule=ClipDataModule(clips, training, seed, unlabelled))
+        cleaning = {"merge_alike": merge_alike, "trim": model.trim_padding}
+        main.fit(module, ClipDataModule(clips, training, seed, unlabelled, None, None, **cleaning))
         layout = {k: x for k, x in built(trainer).items() if k in LAYOUT}
         layout |= {"max_epochs": 1, "logger": main.loggers or False}
         new_trainer(layout, [_Bar(), KeepSigterm()]).fit(Refit(module, kept))

@@ -13,7 +13,8 @@ from ivtorch.data.augmentation import background_clips
 from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
 from ivtorch.functional.randomness import seeded
-from ivtorch.models.extractor import Embeddings, embed_clips
+from ivtorch.models.extraction import embed_clips
+from ivtorch.models.extractor import Embeddings
 from ivtorch.training.data import Split
 from ivtorch.training.objective import Objective
 from ivtorch.training.phases import Phase, Phases

@@ -15,6 +15,7 @@ from ivtorch.config import ModelConfig, TrainingConfig, from_plain, plain
 from ivtorch.data.scenes import Scene
 from ivtorch.detector import Detector
 from ivtorch.functional.randomness import seeded
+from ivtorch.models.extractor import Extractor
 from ivtorch.models.fitting import fit_extractor
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
@@ -71,7 +72,7 @@ class DetectorModule(EvaluatingModule):
             if not isinstance(detector, Detector):
                 detector = Detector(from_plain(ModelConfig, detector), labels)
             super().__init__(detector, Objective(settings), settings, seed)
-            self.locator = detector.tracker and new_locating_head(detector.tracker)
+            self.locator = new_locating_head(detector.tracker) if detector.tracker else None
         configs = {"detector": plain(detector.config), "config": plain(settings)}
         self.save_hyperparameters(configs | {"labels": detector.labels, "seed": seed})
         self.workspace, self.skip_em = workspace or Workspace(), skip_em
@@ -82,8 +83,9 @@ class DetectorModule(EvaluatingModule):
         self.cached: Cached | None = None
         self.frozen_precision = 0.0
         """The average precision on the validation clips of the heads, before any tuning."""
-        self._resumed: dict[str, Any] = {}
-        self._held_still: list[nn.Parameter] = []
+        self._progress: dict[str, Any] = {}
+        self._epochs: Epochs | None = None
+        self._held_still: list[Tensor] = []
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
@@ -98,9 +100,10 @@ class DetectorModule(EvaluatingModule):
         # The heads need their epoch even where no stream is tuned.
         trainer.fit_loop.max_epochs = trainer.max_epochs or 1
         if not self._tuning_epochs:
-            parts = filter(None, (self.detector, self.detector.tracker))
-            streams = chain(*(part.extractor.parameters() for part in parts))
-            self._held_still += [p.requires_grad_(False) for p in streams if p.requires_grad]
+            streams = (x.parameters() for x in self.modules() if isinstance(x, Extractor))
+            self._held_still += [
+                p.requires_grad_(False) for p in chain(*streams) if p.requires_grad
+            ]
 
     def teardown(self, stage: str) -> None:
         while self._held_still:
@@ -108,10 +111,10 @@ class DetectorModule(EvaluatingModule):
 
     def configure_optimizers(self) -> Any:
         def progress() -> tuple[tuple[int, int], tuple[int, int]]:
+            if self._epochs is None:
+                return (0, 0), (1, 1)
             return self.schedule.done(self.steps_done), self.schedule.done(self.planned_steps)
 
-        if not (self.trainer.current_epoch or self._resuming):
-            self.schedule = Schedule()
         optimiser = new_optimiser(self.detector, self.objective, self.config, self.locator)
         return {
             "optimizer": optimiser,
@@ -134,75 +137,72 @@ class DetectorModule(EvaluatingModule):
         return bool(self.trainer.ckpt_path)
 
     def on_fit_start(self) -> None:
-        trainer, detector = self.trainer, self.detector
-        self.split, batches, length = self._read_data()
-        going_on = self._resuming or trainer.current_epoch > 0
+        trainer, detector, located = self.trainer, self.detector, self._progress.get("located")
+        length = self._read_data()
         require(
-            not self._resuming or self._resumed["data"] == self._data_key(),
+            not self._resuming or self._progress.get("data") == self._data_key(),
             f"{trainer.ckpt_path} is a checkpoint of other clips. To learn from these with its "
             "weights, load it with load_from_checkpoint, and fit without it",
         )
-        tracker = detector.tracker
-        old, self.tracking = self.tracking, None
-        if tracker and any(p.requires_grad for p in tracker.parameters()):
-            self.tracking = TrackerTraining(tracker, self.split, self.objective, self.seed)
-        warm = self.steps_done > 0 and self.steps_done >= self.schedule.warm_up
-        if going_on and warm:
-            if self.tracking:
-                self.tracking.use(old.located if old else self._resumed["located"])
+        trained = self._progress.get("warm", False)
+        if trained and (self._resuming or trainer.current_epoch):
+            if self._data:
+                self._data.use_groups(self._progress["groups"])
+            self._settle_split()
+            if self.tracking and located:
+                self.tracking.use(located)
         else:
-            trained = bool(self._resumed.get("warm") or self.cached) and not going_on
             self.steps_done, self.tunes_clips = 0, True
-            self.schedule = Schedule(self._start(trained))
+            self._fit_extractor(trained)
+            self._settle_split()
+            self.schedule = Schedule(self._queue_warm_up(trained))
+
+        (batches,) = given_loaders(trainer, RunningStage.TRAINING)
+        length = len(batches) if self._data else length
         clip_steps = length if self._tuning_epochs or trainer.max_epochs != 1 else 0
         scene_steps = math.ceil(self.config.scenes.steps / max(1, self._tuning_epochs))
-        self.schedule = Schedule(
-            self.schedule.warm_up, clip_steps, scene_steps * bool(self.tracking)
-        )
-        if self.planned_steps <= self.schedule.warm_up and self.schedule.length:
-            note(f"Not tuning: the Trainer stops within the {self.schedule.warm_up} warm-up steps")
+        warm_up = self.schedule.warm_up
+        self.schedule = Schedule(warm_up, clip_steps, scene_steps * bool(self.tracking))
+        if self.planned_steps <= warm_up and self.schedule.length:
+            note(f"Not tuning: the Trainer stops within the {warm_up} steps of the warm-up")
         clips = partial(self._clips_from, batches, length)
         steps = interleaved(self.schedule, lambda: self.steps_done, clips, self._scenes_from)
         self._epochs = Epochs(trainer, self.schedule, steps)
         self._epochs.replace_loader()
-        self.train()
+        detector.train()
 
-    def _read_data(self) -> tuple[Split, Any, int]:
-        """The clips, the loader for tuning, and how many batches that has."""
-        trainer, detector = self.trainer, self.detector
-        rate, labels = detector.config.sample_rate, detector.labels
-        loaders = given_loaders(trainer, RunningStage.TRAINING)
-        require(len(loaders) == 1, "fit needs one loader of training clips, or a ClipDataModule")
-        if isinstance(data := getattr(trainer, "datamodule", None), ClipDataModule):
+    @property
+    def _data(self) -> ClipDataModule | None:
+        data = getattr(self.trainer, "datamodule", None)
+        return data if isinstance(data, ClipDataModule) else None
+
+    def _read_data(self) -> int:
+        """Set the split. Returns how many batches a plain loader has."""
+        rate, labels = self.detector.config.sample_rate, self.detector.labels
+        if data := self._data:
             require(
-                (data.split.training.sample_rate, list(data.split.training.labels))
-                == (rate, labels),
+                (data.clips.sample_rate, list(data.clips.labels)) == (rate, labels),
                 "the clips must have the detector's sample rate and labels",
             )
-            split, length = data.split, len(loaders[0])
-        else:
-            memory, held_out = (
-                self.workspace.memory,
-                given_loaders(trainer, RunningStage.VALIDATING),
-            )
-            with seeded(self.seed):
-                training, length = read_loader(loaders[0], labels, rate, memory)
-                split = Split(training, read_loader(chain(*held_out), labels, rate, memory / 4)[0])
-            require(len(training) > 1, "training needs at least two clips")
-        if not len(split.validation):
-            note("No validation set: the thresholds keep their defaults")
-        return split, loaders[0], length
+            self.split = data.split
+            return 0
+        loaders = given_loaders(self.trainer, RunningStage.TRAINING)
+        require(len(loaders) == 1, "fit needs one loader of training clips, or a ClipDataModule")
+        held_out = chain(*given_loaders(self.trainer, RunningStage.VALIDATING))
+        with seeded(self.seed):
+            training, length = read_loader(loaders[0], labels, rate, self.workspace.memory)
+            validation, _ = read_loader(held_out, labels, rate, self.workspace.memory / 4)
+        require(len(training) > 1, "training needs at least two clips")
+        self.split = Split(training, validation)
+        return length
 
     def _data_key(self) -> str:
         return fingerprint(
-            [self.split.training.targets.sum(0), self.split.validation.targets.sum(0)]
+            self.split.training.targets.sum(0) + self.split.validation.targets.sum(0)
         )
 
-    def _start(self, trained: bool) -> int:
-        """Run EM, and queue the phases of the warm-up. Returns how many steps they take.
-
-        A detector that has been trained keeps its heads, and is only tuned further.
-        """
+    def _fit_extractor(self, trained: bool) -> None:
+        """EM uses no labels, so it hears the validation clips too."""
         split, detector = self.split, self.detector.eval()
         detector.span.fill_(split.span)
         most = _LONGEST_WHOLE_CLIP if detector.tracker else _LONGEST_SPAN
@@ -212,7 +212,20 @@ class DetectorModule(EvaluatingModule):
             report = partial(self._record_em, "em_")
             em, extractor = self.config.em, detector.extractor
             fit_extractor(extractor, waveforms, em, self.seed, None, self.workspace, report)
-        penalties = [] if trained else self.heads.penalties(split)
+        if self._data:
+            self._data.merge_sources(detector.extractor)
+
+    def _settle_split(self) -> None:
+        self.split, tracker = (self._data or self).split, self.detector.tracker
+        if not len(self.split.validation):
+            note("No validation set: the thresholds keep their defaults")
+        self.tracking = None
+        if tracker and any(parameter.requires_grad for parameter in tracker.parameters()):
+            self.tracking = TrackerTraining(tracker, self.split, self.objective, self.seed)
+
+    def _queue_warm_up(self, trained: bool) -> int:
+        """Returns how many steps it takes. A detector that was trained keeps its heads."""
+        penalties = [] if trained else self.heads.penalties(self.split)
         phases, steps = [self._fit_heads(penalties)], len(penalties) * self.heads.steps
         if self.tracking and self.locator:
             self.tracking.start(self.workspace, partial(self._record_em, "em_tracker_"), trained)
@@ -270,29 +283,37 @@ class DetectorModule(EvaluatingModule):
     def on_fit_end(self) -> None:
         super().on_fit_end()
         # That ends the loaders' workers.
-        self._epochs.steps = iter(())
+        if self._epochs is not None:
+            self._note_progress()
+            self._epochs.steps, self._epochs = iter(()), None
+
+    def _note_progress(self) -> None:
+        """What going on needs beside the weights, in plain values."""
+        groups = self._data and self._data.clips.groups
+        self._progress = {
+            "steps_done": self.steps_done,
+            "schedule": list(self.schedule),
+            "warm": self.steps_done >= self.schedule.warm_up,
+            "data": self._data_key(),
+            "groups": groups and list(map(str, groups)),
+            "located": self.tracking and self.tracking.located,
+            "l2": dict(self.heads.l2),
+            "tunes_clips": self.tunes_clips,
+            "frozen_precision": self.frozen_precision,
+        }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        if self.steps_done and hasattr(self, "split"):
-            self._resumed = {
-                "steps_done": self.steps_done,
-                "schedule": list(self.schedule),
-                "warm": self.steps_done >= self.schedule.warm_up,
-                "data": self._data_key(),
-                "located": self.tracking and self.tracking.located,
-                "l2": dict(self.heads.l2),
-                "tunes_clips": self.tunes_clips,
-                "frozen_precision": self.frozen_precision,
-            }
-        checkpoint["ivtorch"] = self._resumed | {"validation": self.detector.validation}
+        if self._epochs is not None:
+            self._note_progress()
+        checkpoint["ivtorch"] = self._progress | {"validation": self.detector.validation}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("hyper_parameters", {}).get("labels")
         require(saved == self.detector.labels, f"the checkpoint is of other labels: {saved}")
-        self._resumed = state = checkpoint["ivtorch"]
+        self._progress = state = checkpoint["ivtorch"]
         self.detector.eval().validation = state["validation"]
         if "steps_done" in state:
             self.steps_done, self.schedule = state["steps_done"], Schedule(*state["schedule"])
             self.heads.l2, self.tunes_clips = state["l2"], state["tunes_clips"]
-            self.frozen_precision, self.tracking = state["frozen_precision"], None
+            self.frozen_precision = state["frozen_precision"]

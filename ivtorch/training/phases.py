@@ -76,7 +76,8 @@ class PhasedModule(LightningModule):
 
     def record_loss(self, name: str, loss: Tensor, step: int) -> None:
         """Log `name_loss` at the first step of its kind, and then as often as the Trainer logs."""
-        if self.trainer.loggers and step % max(1, self.trainer.log_every_n_steps) == 0:
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if self.trainer.loggers and step % max(1, interval) == 0:
             self.record({f"{name}_loss": loss.item()}, self.steps_done)
 
     def record(self, values: Mapping[str, float], step: int) -> None:

@@ -58,7 +58,7 @@ class Epochs:
     def replace_loader(self) -> None:
         # Lightning has no public way to wrap a loader that was given to `fit`.
         self.trainer.fit_loop._data_source.instance = self  # type: ignore[assignment]
-        self.trainer.reload_dataloaders_every_n_epochs = 1
+        self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
 
 def given_loaders(trainer: Trainer, stage: RunningStage) -> list[Any]:

@@ -43,7 +43,10 @@ class TrackerTraining:
         self.training, self.validation = split.training, split.validation
 
     def start(
-        self, workspace: Workspace, report: Report = lambda *_: None, trained: bool = False
+        self,
+        workspace: Workspace | None = None,
+        report: Report = lambda *_: None,
+        trained: bool = False,
     ) -> None:
         """Find the sounds in the clips by their loudness, and fit a new tracker's streams by EM."""
         tracker, config, seed = self.tracker.eval(), self.config, self.seed

@@ -36,7 +36,7 @@ def new_trainer(
     arguments = _with_layout(built(options))
     arguments["callbacks"] = [*arguments["callbacks"], *callbacks]
     arguments["plugins"] = [*arguments["plugins"], *plugins]
-    defaults = {
+    defaults: dict[str, Any] = {
         "num_sanity_val_steps": 0,
         "logger": False,
         "enable_model_summary": False,

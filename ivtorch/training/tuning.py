@@ -20,14 +20,17 @@ def clip_loss(heads: HeadTraining, batch: Batch) -> Tensor:
     # A rank without clips scores a stand-in, so that it too has gradients to average.
     mine = clips or [torch.zeros(detector.config.sample_rate)]
     opinions = _opinions(detector, mine, heads.config.tuning.pass_seconds)[: len(clips)]
-    return heads.loss(*ranks.gather_with_gradient(opinions, batch.labelled().to(opinions)))
+    opinions, targets = ranks.gather_with_gradient(opinions, batch.labelled().to(opinions))
+    return heads.loss(opinions, targets)
 
 
 def _opinions(detector: Detector, waveforms: Sequence[Waveform], pass_seconds: float) -> Tensor:
     """`(B, heads, K)`. Past `pass_seconds`, activation checkpointing bounds the memory."""
 
     def score(clips: Sequence[Waveform], here: Tensor) -> Tensor:
-        rows = map_batches(lambda *x: detector.opinions(*x, tracked=False), clips, here.device)
+        rows = map_batches(
+            lambda x, n: detector.opinions(x, n, tracked=False)[0], clips, here.device
+        )
         return torch.stack(rows)
 
     # The tensor also tells `checkpoint` which device's random state to restore.

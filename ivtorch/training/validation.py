@@ -49,11 +49,6 @@ def _fusion_weights(detector: Detector, opinions: Tensor, targets: Tensor) -> Te
     return even * best.exp()
 
 
-def margins_of(detector: Detector, opinions: Tensor) -> Tensor:
-    """The detector's scores `(N, K)` from its opinions, on the CPU."""
-    return detector.fuse(opinions.unbind(1), detector.fusion.cpu()) - detector.thresholds.cpu()
-
-
 def average_precision(scores: Tensor, targets: Tensor) -> float:
     """The mean over the classes that have positives; zero if none has."""
     with ranks.alone():
@@ -68,7 +63,7 @@ def heads_precision(detector: Detector, opinions: Tensor, targets: Tensor) -> fl
 
 
 def clip_metrics(detector: Detector, opinions: Tensor, targets: Tensor) -> dict[str, float]:
-    scores = margins_of(detector, opinions)
+    scores = detector.score(opinions)
     decisions = detector.decide(scores)
     with ranks.alone():
         counted = F1(scores.shape[1])(decisions, targets)

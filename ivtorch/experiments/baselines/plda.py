@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from ivtorch.data.clips import Clips
 from ivtorch.functional.decisions import fit_thresholds
 from ivtorch.metrics.ranking import ranking_figures
 from ivtorch.models import Extractor
+from ivtorch.models.extraction import clip_ivectors
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.waveforms import Waveform
@@ -48,7 +50,7 @@ class PLDASystem:
 
     @torch.no_grad()
     def fit(self, clips: Clips) -> Self:
-        vectors = ranks.shared_rows(self.extractor.extract_each, clips.waveforms)
+        vectors = ranks.shared_rows(partial(clip_ivectors, self.extractor), clips.waveforms)
         folds = torch.from_numpy(clips.folds(self.config.folds, self.seed))
         require(len(folds.unique()) > 1, "PLDA needs clips from at least two sources")
 
@@ -73,4 +75,4 @@ class PLDASystem:
 
     @torch.no_grad()
     def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
-        return self.backend(self.extractor.extract_each(waveforms)) - self.thresholds
+        return self.backend(clip_ivectors(self.extractor, waveforms)) - self.thresholds

@@ -1,0 +1,75 @@
+"""An extractor applied to any number of clips or recordings, without gradients."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from ivtorch.functional.batches import map_batches
+from ivtorch.models.extractor import Embeddings, Extractor
+from ivtorch.models.gmm import Statistics
+from ivtorch.models.streaming import Recordings, Span, raising, scan_with
+from ivtorch.runtime import ranks
+from ivtorch.runtime.errors import InputError
+from ivtorch.runtime.progress import track
+from ivtorch.runtime.waveforms import Waveform, load_ahead
+
+# A longer recording is aligned in parts, whose statistics add up.
+_PART_SECONDS = 200
+# Each solve reads the whole matrix, so many recordings wait for one.
+_SOLVED_TOGETHER = 64
+
+
+def embed_clips(extractor: Extractor, waveforms: Sequence[Waveform]) -> Embeddings:
+    """What back-ends score. Ranks that call this together share the work."""
+
+    def embed(mine: Sequence[Waveform]) -> Embeddings:
+        device = extractor.device
+        return Embeddings.join(
+            map_batches(lambda *batch: extractor.embed(*batch).to("cpu").each(), mine, device)
+        )
+
+    with extractor.unchanged():
+        parts, places = ranks.in_shares(embed, waveforms)
+    return (Embeddings.join(parts).select(places) if parts[1:] else parts[0]).to(extractor.device)
+
+
+def clip_ivectors(extractor: Extractor, waveforms: Sequence[Waveform]) -> Tensor:
+    """`(N, out_features)`, on the CPU."""
+    recordings = load_ahead([waveform] for waveform in track(waveforms, "I-vectors"))
+    with extractor.unchanged():
+        return torch.stack(list(raising(recording_ivectors(extractor, recordings))))
+
+
+def recording_ivectors(
+    extractor: Extractor, recordings: Recordings
+) -> Iterator[Tensor | InputError]:
+    """For each recording: its i-vector on the CPU, or the error that reading it raised."""
+    results = scan_with(_Aligner(extractor), recordings)
+    while some := list(islice(results, _SOLVED_TOGETHER)):
+        read = [x for x in some if not isinstance(x, InputError)]
+        with torch.no_grad():
+            joined = map(Statistics.join, zip(*read, strict=True))
+            rows = iter(extractor.vectors(joined).cpu() if read else ())
+        yield from (x if isinstance(x, InputError) else next(rows) for x in some)
+
+
+class _Aligner:
+    """Gives each stream's statistics of a recording."""
+
+    def __init__(self, extractor: Extractor) -> None:
+        self.extractor, self.sample_rate = extractor, extractor.config.sample_rate
+        self.size = self.stride = self.whole = _PART_SECONDS * self.sample_rate
+
+    @torch.no_grad()
+    def score(self, spans: Sequence[Span]) -> list[list[Statistics]]:
+        def each(waveforms: Tensor, lengths: Tensor) -> list[list[Statistics]]:
+            aligned = list(self.extractor.align(waveforms, lengths, None))
+            return [[x.row(number) for x in aligned] for number in range(len(lengths))]
+
+        return map_batches(each, [span.samples for span in spans], self.extractor.device)
+
+    def assemble(self, scored: Sequence[list[Statistics]], samples: int) -> list[Statistics]:
+        return [reduce(Statistics.plus, parts) for parts in zip(*scored, strict=True)]
