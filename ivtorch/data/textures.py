@@ -6,7 +6,7 @@ its own colour and pace, and a texture loops without a seam.
 
 import numpy as np
 
-_COLOUR_KNOTS = 128
+_COLOUR_KNOTS, _TURBULENT_BANDS = 128, 48
 
 
 def at_level(samples: np.ndarray, decibels: float = 0.0) -> np.ndarray:
@@ -41,9 +41,9 @@ class Synthesiser:
 
     def texture(self) -> np.ndarray:
         """A lasting sound, with a mean square of one."""
-        kinds = [self.noise, self.shower, self.bubbles, self.drone, self.machine]
+        kinds = [self.noise, self.shower, self.bubbles, self.turbulence, self.drone, self.machine]
         kinds += [self.chorus, self.howl]
-        kind = self.rng.choice(len(kinds), p=[0.2, 0.32, 0.1, 0.14, 0.14, 0.05, 0.05])
+        kind = self.rng.choice(len(kinds), p=[0.12, 0.24, 0.16, 0.2, 0.1, 0.1, 0.04, 0.04])
         return at_level(kinds[kind]()).astype(np.float32)
 
     def signal(self) -> np.ndarray:
@@ -64,16 +64,36 @@ class Synthesiser:
 
     def bubbles(self) -> np.ndarray:
         """Running water: each bubble rings briefly, and rises in pitch."""
-        starts = self._random_times(self._between(3, 150))[:, None]
-        steps = np.arange(round(0.04 * self.rate))
+        starts = self._random_times(self._between(2, 200))[:, None]
+        steps = np.arange(round(0.08 * self.rate))
         time = (steps / self.rate).astype(np.float32)
         draws = self.rng.standard_normal((3, *starts.shape), np.float32)
-        pitch = self._between(400, 2500) * np.exp(0.5 * draws[0])
-        age = time * np.sqrt(pitch) * self.rng.uniform(2, 8)
-        phase = 2 * np.pi * pitch * time * (1 + 0.03 * np.abs(draws[1]) * age)
+        pitch = self._between(200, 2500) * np.exp(self.rng.uniform(0.2, 0.8) * draws[0])
+        age = time * np.sqrt(pitch) * self._between(1, 8)
+        rise = self._between(0.01, 0.1) * np.abs(draws[1]) * np.minimum(age, 4)
+        phase = 2 * np.pi * pitch * time * (1 + rise)
         rings = np.sin(phase) * np.exp(draws[2] - age) * (1 - time / time[-1])
         water = np.bincount(((starts + steps) % self.size).ravel(), rings.ravel(), self.size)
-        return at_level(water) + at_level(self.shower(), self.rng.uniform(-20, 5))
+        around = self.shower() if self.rng.random() < 0.4 else self.turbulence()
+        return at_level(water) + at_level(around, self.rng.uniform(-20, 8))
+
+    def turbulence(self) -> np.ndarray:
+        """Splashes, gurgles and rustles: noise whose level wanders in time and in frequency."""
+        hop = round(self._between(0.004, 0.016) * self.rate)
+        shape = -(-self.size // hop), _TURBULENT_BANDS
+        hertz, cycles = np.fft.fftfreq(shape[0], hop / self.rate), np.fft.rfftfreq(shape[1])
+        decibels = np.zeros(shape, np.float32)
+        for _ in range(2):
+            seconds, bands = self._between(0.004, 0.12), self._between(0.4, 8)
+            blur = np.exp(-2 * np.pi**2 * ((seconds * hertz[:, None]) ** 2 + (bands * cycles) ** 2))
+            field = np.fft.irfft2(np.fft.rfft2(self.rng.standard_normal(shape)) * blur, shape)
+            decibels += field / field.std() * self.rng.uniform(2, 8)
+        band = (np.linspace(0, 1, hop + 1) ** 0.5 * (shape[1] - 1)).round().astype(int)
+        white = self.rng.standard_normal((shape[0], 2 * hop + 2), np.float32).view(np.complex64)
+        window = np.sin(np.pi * (np.arange(2 * hop, dtype=np.float32) + 0.5) / (2 * hop))
+        grains = np.fft.irfft(white * 10 ** (decibels[:, band] / 20)) * window
+        samples = (grains[:, :hop] + np.roll(grains[:, hop:], 1, 0)).ravel()[: self.size]
+        return np.fft.irfft(np.fft.rfft(samples) * self._colour(-30))
 
     def drone(self) -> np.ndarray:
         """A motor's harmonics or a fan's whines, from pure to rough."""

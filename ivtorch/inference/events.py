@@ -24,7 +24,7 @@ _CERTAIN = 4.5
 # After the first seconds, the reference rises by at most this much a second.
 _SETTLING, _RISE = 10, 0.05
 # The pause that ends an event grows by its first length with every so many seconds of event.
-_PATIENCE, _LONGEST_PAUSE = 1.5, 1.5
+_PATIENCE, _LONGEST_PAUSE = 1.5, 1.0
 # An edge lies where the track has come this share of the way to its peak within so many seconds.
 _EDGE_SHARE, _EDGE_REACH = 0.1, 0.8
 # A score is this quantile of the event's blocks, and gains with the log of its length.

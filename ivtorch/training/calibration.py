@@ -18,6 +18,9 @@ _PAUSES = (0.3, 0.15, 0.6, 0.0)
 _PAUSE_GAIN = 0.07
 # A threshold is sought between these, with F1 smoothed over this width.
 _CANDIDATES, _WIDTH = np.linspace(-1, 6, 71), 0.4
+# A threshold must gain this much F1 for each squared step from the usual one. Few or easy
+# validation scenes would otherwise put it anywhere.
+_PRIOR, _PRIOR_CENTRE = 0.02, 2.6
 # A class's own threshold counts as much as the shared one when it has this many sources.
 _SHARED_WEIGHT = 20
 # A false event counts as so many misses: real recordings hold far more background than these.
@@ -57,8 +60,11 @@ def calibrate_tracker(
     tracker.pauses.copy_(torch.tensor(pauses))
 
     merits = _merits(chosen := timeline(pauses), _FALSE_WEIGHT)
-    own, shared = _CANDIDATES[merits.argmax(1)], _CANDIDATES[merits.sum(0).argmax()]
-    trust = np.array(sources) / (np.array(sources) + _SHARED_WEIGHT) * merits.any(1)
+    heard = merits.any(1)
+    merits -= _PRIOR * np.square(_CANDIDATES - _PRIOR_CENTRE) * heard[:, None]
+    own = _CANDIDATES[merits.argmax(1)]
+    shared = _CANDIDATES[merits.sum(0).argmax()] if heard.any() else _PRIOR_CENTRE
+    trust = np.array(sources) / (np.array(sources) + _SHARED_WEIGHT) * heard
     tracker.thresholds.copy_(torch.from_numpy(shared + (own - shared) * trust))
     figures = chosen.figures(tracker.thresholds.cpu())
     return {
