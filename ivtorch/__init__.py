@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from ivtorch.inference.files import detect as detect
     from ivtorch.inference.files import embed as embed
     from ivtorch.inference.files import tag as tag
+    from ivtorch.inference.live import Listener as Listener
+    from ivtorch.inference.live import listen as listen
     from ivtorch.inference.saving import load as load
     from ivtorch.inference.saving import load_extractor as load_extractor
     from ivtorch.inference.saving import save as save
+    from ivtorch.inference.season import detect_into as detect_into
     from ivtorch.runtime.errors import InputError as InputError
     from ivtorch.training.files import train as train
 
@@ -25,11 +28,14 @@ _HOMES = {
     "Detector": "detector",
     "DetectorConfig": "config",
     "InputError": "runtime.errors",
+    "Listener": "inference.live",
     "Resources": "config",
     "check_backend": "backends.check",
     "detect": "inference.files",
+    "detect_into": "inference.season",
     "embed": "inference.files",
     "evaluate": "inference.evaluation",
+    "listen": "inference.live",
     "load": "inference.saving",
     "load_extractor": "inference.saving",
     "save": "inference.saving",

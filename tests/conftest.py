@@ -1,6 +1,7 @@
 import os
 import runpy
 import sys
+from dataclasses import fields
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,7 +15,7 @@ import yaml
 from helpers import RATE, TINY_YAML, brief_config, read_csv, tiny_config
 
 import ivtorch
-from ivtorch.config import ScenesConfig
+from ivtorch.config import EMConfig, ScenesConfig, TrainingConfig, TuningConfig
 from ivtorch.experiments.mixing import plan_mixtures
 from ivtorch.experiments.synthetic import synthetic_bank
 
@@ -46,10 +47,18 @@ def _one_thread_a_worker():
 
 
 @pytest.fixture
-def few_scenes(monkeypatch):
+def few_steps(monkeypatch):
     """For commands that are run as the docs give them, with no config."""
-    _, _, seconds, _, *rest = ScenesConfig.__init__.__defaults__
-    monkeypatch.setattr(ScenesConfig.__init__, "__defaults__", (5, 2, seconds, 2, *rest))
+    brief = {
+        ScenesConfig: {"steps": 4, "batch_size": 2, "seconds": 3.2, "locating_steps": 2},
+        TrainingConfig: {"warm_steps": 10, "loss_steps": 5, "background": False},
+        TuningConfig: {"epochs": 2, "epoch_clips": 4, "batch_size": 4},
+        EMConfig: {"ubm_iterations": 2, "matrix_iterations": 1, "ubm_frames": 5000},
+    }
+    for kind, values in brief.items():
+        defaults = zip(fields(kind), kind.__init__.__defaults__, strict=True)
+        changed = tuple(values.get(field.name, default) for field, default in defaults)
+        monkeypatch.setattr(kind.__init__, "__defaults__", changed)
 
 
 @pytest.fixture(scope="session")

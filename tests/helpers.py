@@ -37,9 +37,10 @@ def tiny_config(*options):
 
 
 def brief_config(steps=200):
-    """The default, with fewer scenes."""
+    """The default, with fewer steps."""
     scenes = ScenesConfig(steps, batch_size=8, seconds=4.8, locating_steps=60)
-    return DetectorConfig(training=TrainingConfig(scenes=scenes))
+    training = TrainingConfig(scenes=scenes, warm_steps=80, loss_steps=20, l2=[3e-4])
+    return DetectorConfig(training=training)
 
 
 class Outcome(NamedTuple):

@@ -1,4 +1,4 @@
-"""Run by test_ranks.py, alone and under torchrun: each rank saves what it computed."""
+"""Run by test_ranks.py, alone and on several ranks: each rank saves what it computed."""
 
 import os
 import sys

@@ -23,7 +23,7 @@ def data(class_folders):
     return Path(shutil.copytree(class_folders / "train", "data"))
 
 
-@pytest.mark.usefixtures("few_scenes")
+@pytest.mark.usefixtures("few_steps")
 def test_train_says_its_task_and_takes_options(
     capsys, data, tiny_yaml, class_folders, model_folder
 ):
@@ -94,12 +94,7 @@ def test_detect_prints_events_and_writes_labels_and_plots(capsys, model_folder, 
         (str(clip), "dog")
     ] * 2
     assert Path("out/dog9.txt").read_text() == "0.000\t2.000\tdog\n"
-    assert {p.name for p in Path("out").iterdir()} == {
-        "dog9.txt",
-        "dog9-2.txt",
-        "dog9.png",
-        "dog9-2.png",
-    }
+    assert {p.name for p in Path("out").iterdir()} == {"dog9.txt", "dog9.png"}
 
 
 def test_embed_writes_numpy_and_kaldi_files(capsys, model_folder, detector, class_folders):

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/extending.md", "docs/scaling.md"])
-@pytest.mark.usefixtures("few_scenes")
+@pytest.mark.usefixtures("few_steps")
 def test_the_examples_run(page, class_folders, bank, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("clips").symlink_to(class_folders / "train")

@@ -28,8 +28,8 @@ def test_edges_lie_between_the_blocks_and_reach_the_ends_of_the_recording():
 
 
 def test_a_long_sound_may_pause_for_longer_than_a_brief_one():
-    assert len(edges(track(30, (1, 1.4, 5), (2.4, 3, 5)))) == 2
-    assert len(edges(track(30, (1, 11, 5), (12, 13, 5)))) == 1
+    assert len(edges(track(30, (1, 1.4, 5), (2.2, 3, 5)))) == 2
+    assert len(edges(track(30, (1, 11, 5), (11.8, 13, 5)))) == 1
     assert len(edges(track(30, (1, 21, 5), (24, 25, 5)))) == 2
 
 

@@ -2,14 +2,14 @@
 
 import errno
 import os
-import subprocess
-import sys
+import re
 from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 import soundfile
 import torch
+from forks import run_script
 from helpers import RATE, relative_error, tiny_config
 
 import ivtorch
@@ -150,14 +150,17 @@ main()
 
 def test_a_run_that_is_killed_again_and_again_reaches_the_same_model(manifest, tiny_yaml, tmp_path):
     arguments = ["train", manifest, "--config", tiny_yaml, "--training.tuning.epochs", 3]
+    arguments += ["--trainer.max_epochs", 3, "--training.background", "false"]
     arguments = [*map(str, arguments), "--trainer.accelerator", "cpu", "--out"]
 
     def attempt(module, function, fatal, out="model"):
-        script = KILLED.format(module=module, function=function, fatal=fatal)
-        command = [sys.executable, "-c", script, *arguments, out]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        script = tmp_path / "killed.py"
+        script.write_text(KILLED.format(module=module, function=function, fatal=fatal))
+        (done,) = run_script(script, *arguments, out, folder=tmp_path)
         assert done.returncode == (-9 if fatal else 0), done.stderr
-        return done.stdout.splitlines().count("call"), done.stderr.splitlines()[-2:]
+        return done.stdout.splitlines().count("call"), re.findall(
+            "Validation average.*", done.stderr
+        )
 
     steps = "ivtorch.training.module", "clip_loss"
     uninterrupted = attempt(*steps, 0, "plain")

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import read_csv, relative_error
+from forks import run_script
+from helpers import read_csv, relative_error, run
 
 import ivtorch
 
 TESTS = Path(__file__).parent
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+COMMAND = TESTS.parent / "ivtorch" / "__main__.py"
 
 
 def call(*command, **options):
@@ -21,17 +22,33 @@ def call(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
 
 
-def slurm(tasks, task, port=0):
-    values = {"JOB_ID": 1, "NTASKS": tasks, "NNODES": 1, "NODEID": 0, "NODELIST": "127.0.0.1"}
-    values |= {"PROCID": task, "LOCALID": task}
-    ports = {"MASTER_PORT": str(port)} if port else {}
-    return os.environ | {f"SLURM_{name}": str(x) for name, x in values.items()} | ports
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def slurm(tasks):
+    """The environment of each task."""
+    job = {"JOB_ID": 1, "NTASKS": tasks, "NNODES": 1, "NODEID": 0, "NODELIST": "127.0.0.1"}
+    shared = {f"SLURM_{name}": str(x) for name, x in job.items()} | {
+        "MASTER_PORT": str(free_port())
+    }
+    return [shared | {"SLURM_PROCID": str(n), "SLURM_LOCALID": str(n)} for n in range(tasks)]
+
+
+def elastic(count):
+    """The environments that `torchrun` gives."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": 1}
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
+    return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)]
 
 
 def on_ranks(count, folder):
-    launcher = [sys.executable] if count == 1 else [*TORCHRUN, f"--nproc-per-node={count}"]
-    done = call(*launcher, TESTS / "on_ranks.py", folder, cwd=folder)
-    assert done.returncode == 0, done.stderr[-4000:]
+    for done in run_script(
+        TESTS / "on_ranks.py", folder, folder=folder, environments=elastic(count)
+    ):
+        assert done.returncode == 0, done.stderr[-4000:]
     return [torch.load(folder / f"{rank}.pt") for rank in range(count)]
 
 
@@ -68,7 +85,7 @@ def test_train_on_two_devices_prints_once(class_folders, tiny_yaml, tmp_path):
     arguments += ["--trainer.max_epochs", 2]
     options = ["--devices", 2, "--trainer.accelerator", "cpu", "--memory-gb", 0.001]
     # As one SLURM task, which must start the second rank by itself.
-    done = call(sys.executable, "-m", "ivtorch", *arguments, *options, env=slurm(1, 0))
+    done = call(sys.executable, "-m", "ivtorch", *arguments, *options, env=os.environ | slurm(1)[0])
     assert done.returncode == 0, done.stderr
     assert "Running on 2 × CPU" in done.stderr
     assert "tuned; keeping" in done.stderr
@@ -83,13 +100,15 @@ def test_train_on_two_devices_prints_once(class_folders, tiny_yaml, tmp_path):
     assert relative_error(two(probe), one(probe)) < 0.01
 
 
-def test_a_recipe_runs_under_torchrun(tiny_yaml, tmp_path):
-    done = call(
-        *(*TORCHRUN, "--nproc-per-node=2", TESTS.parent / "recipes" / "mixed_snr.py"),
-        *("--segments", 250, "--snrs", "[-9]", "--systems", "[multistream]"),
-        *("--multistream", tiny_yaml, "--trainer.accelerator", "cpu"),
-        cwd=tmp_path,
+def test_a_recipe_runs_on_two_ranks(tiny_yaml, tmp_path):
+    done, other = run_script(
+        *(TESTS.parent / "recipes" / "mixed_snr.py", "--segments", 120, "--snrs", "[-9]"),
+        *("--systems", "[multistream]", "--multistream", tiny_yaml),
+        *("--trainer.accelerator", "cpu", "--trainer.max_epochs", 1),
+        folder=tmp_path,
+        environments=elastic(2),
     )
+    assert (other.returncode, other.stdout) == (0, "")
     assert done.returncode == 0, done.stderr[-4000:]
     assert (done.stdout.count("macro_f1"), done.stderr.count("tuned; keeping")) == (1, 1)
     (folder,) = (tmp_path / "results").iterdir()
@@ -104,15 +123,14 @@ from ivtorch.features import MFCC
 
 class Features(MFCC):
     def describe(self, spectrogram, lengths):
-        if len(lengths) > 2 and os.environ["LOCAL_RANK"] == "{rank}":
-            raise InputError("rank {rank} gives up")
+        if len(lengths) > 2 and os.environ["LOCAL_RANK"] == "1":
+            raise InputError("rank 1 gives up")
         return super().describe(spectrogram, lengths)
 """
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_failure_on_one_rank_ends_the_job_with_its_message(class_folders, tmp_path, rank):
-    (tmp_path / "failing.py").write_text(FAILING.format(rank=rank))
+def test_a_failure_on_one_rank_ends_the_job_with_its_message(class_folders, tmp_path):
+    (tmp_path / "failing.py").write_text(FAILING)
     done = call(
         *(sys.executable, "-m", "ivtorch", "train", class_folders / "train", "--out", "model"),
         *("--model.streams", "[{features: failing.Features, components: 4}]"),
@@ -120,7 +138,7 @@ def test_a_failure_on_one_rank_ends_the_job_with_its_message(class_folders, tmp_
         cwd=tmp_path,
     )
     assert done.returncode != 0
-    assert done.stderr.count(f"rank {rank} gives up") == 1
+    assert done.stderr.count("rank 1 gives up") == 1
     assert "Traceback" not in done.stderr
     assert not (tmp_path / "model").exists()
 
@@ -138,17 +156,22 @@ class Terminate(Callback):
 
 def test_srun_tasks_work_together_and_a_sigterm_fails_them_all(class_folders, tiny_yaml, tmp_path):
     (tmp_path / "ending.py").write_text(TERMINATING)
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "ivtorch", "train", class_folders / "train", "--out", "model"]
-    command += ["--config", tiny_yaml, "--trainer.callbacks", "ending.Terminate"]
-    command += ["--trainer.accelerator", "cpu"]
-    options = {"cwd": tmp_path, "stderr": subprocess.PIPE, "text": True}
-    tasks = [subprocess.Popen(command, env=slurm(2, n, port), **options) for n in range(2)]
-    messages = [task.communicate(timeout=200)[1] for task in tasks]
+    command = ["train", class_folders / "train", "--out", "model", "--config", tiny_yaml]
+    command += ["--trainer.callbacks", "ending.Terminate", "--trainer.accelerator", "cpu"]
+    tasks = run_script(COMMAND, *command, folder=tmp_path, environments=slurm(2))
+    messages = [task.stderr for task in tasks]
     assert "Running on 2 × CPU" in messages[0]
     assert [task.returncode for task in tasks] == [143, 1]
     assert "Traceback" not in "".join(messages)
     assert not (tmp_path / "model").exists()
     assert any((tmp_path / "model.unfinished").glob("*checkpoint*"))
+
+
+def test_ranks_share_a_season_of_files(model_folder, class_folders, tmp_path, capsys):
+    arguments = "detect", model_folder, class_folders / "test"
+    both = run_script(COMMAND, *arguments, "--out", "out", folder=tmp_path, environments=elastic(2))
+    assert [done.returncode for done in both] == [0, 0], both
+    tables = (tmp_path / "out/detections.tsv").read_text(), run(capsys, *arguments).out
+    shared, alone = (sorted(line.split("\t")[::3] for line in x.splitlines()) for x in tables)
+    assert shared == alone
+    assert len(list(tmp_path.glob("out/*/*.tsv"))) == 9

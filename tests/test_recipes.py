@@ -7,9 +7,10 @@ import soundfile
 from helpers import RATE
 
 from ivtorch.data.audio import resample
+from ivtorch.experiments import systems as systems_module
 from ivtorch.experiments.coughs import CoughsConfig, CoughTest
 from ivtorch.experiments.soundscape_test import SoundscapesConfig, SoundscapeTest
-from ivtorch.models import fitting
+from ivtorch.training.tracking import TrackerTraining
 from ivtorch.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
@@ -151,8 +152,15 @@ def test_coughs_reads_its_tables_and_the_published_layout_alike(recipe, bank):
 
 
 def test_a_recipe_compares_several_parts_on_one_extractor_and_tracker(recipe, monkeypatch):
-    fits, fit = [], fitting._hold
-    monkeypatch.setattr(fitting, "_hold", lambda *x: fits.append(x[-1]) or fit(*x))
+    calls = []
+
+    def counted(name, function):
+        return lambda *arguments: calls.append(name) or function(*arguments)
+
+    monkeypatch.setattr(TrackerTraining, "start", counted("tracker", TrackerTraining.start))
+    monkeypatch.setattr(
+        systems_module, "fit_extractor", counted("EM", systems_module.fit_extractor)
+    )
     rows = recipe(
         *("mixed_snr.py", "--segments", 60, "--snrs", "[10]", "--systems", "[]"),
         *("--backend", "ivtorch.backends.Cosine", "--backend", "ivtorch.backends.MLP"),
@@ -162,4 +170,4 @@ def test_a_recipe_compares_several_parts_on_one_extractor_and_tracker(recipe, mo
     systems = [row["system"] for row in rows if row["metric"] == "macro_f1"]
     assert systems == ["narrow", "Cosine", "MLP", "DetectionCost"]
     # One extractor, and a tracker for the back-ends, for the loss and for the frame head.
-    assert fits.count("Features") == 1 + 3
+    assert calls == ["EM", "tracker", "tracker", "tracker"]

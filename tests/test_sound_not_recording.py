@@ -125,7 +125,7 @@ def test_padding_goes_and_pauses_stay_in_training_and_in_a_stream(size):
     assert len(trimmed[3]) == len(clip)
 
 
-def test_a_label_is_not_known_by_its_band_limit():
+def test_a_label_is_not_known_by_its_band_limit(monkeypatch):
     rng = np.random.default_rng(0)
 
     def side(count, narrow):
@@ -142,8 +142,10 @@ def test_a_label_is_not_known_by_its_band_limit():
         return (scores.argmax(1) == test.targets.argmax(1)).float().mean()
 
     train, test = side(32, 0), side(20, 1)
-    assert accuracy(train) < 0.6
-    assert accuracy(share_band_limits(train, 0)) > 0.75
+    assert accuracy(train) > 0.75
+    with monkeypatch.context() as unshared:
+        unshared.setattr("ivtorch.training.data.share_band_limits", lambda clips, seed: clips)
+        assert accuracy(train) < 0.6
     at_8_khz = [resample(x, RATE, 8000) for x in train.waveforms]
     assert accuracy(Clips(at_8_khz, train.targets, train.labels, 8000)) > 0.9
 

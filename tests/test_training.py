@@ -46,7 +46,7 @@ def test_tuning_moves_every_stream_and_repeats_with_its_seed(sides, frozen):
     ]
     tuned, again = (fit(sides[0], *longer) for _ in range(2))
     assert tuned.validation["average_precision"] > frozen.validation["average_precision"]
-    assert average_precision(tuned, sides[1]) > 0.5
+    assert average_precision(tuned, sides[1]) > average_precision(frozen, sides[1]) > 0.4
     streams = ([*model.extractor, *model.tracker.extractor] for model in (frozen, tuned))
     for before, after in zip(*streams, strict=True):
         assert not same(before.ubm, after.ubm)

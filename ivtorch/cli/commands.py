@@ -1,19 +1,21 @@
 """What each command does. Each imports only what it needs, for a quick start."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 import ivtorch
-from ivtorch.data.manifest import Entry
-from ivtorch.data.pieces import stream_each
+from ivtorch.data.manifest import list_labelled
 from ivtorch.data.recordings import mirrored_names
 from ivtorch.detector import EVENT_PREFIX
-from ivtorch.report.output import claim_folder
+from ivtorch.inference.companions import Companions
+from ivtorch.report.detections import HEADER, event_rows
 from ivtorch.report.text import print_table, printable, write_rows
 from ivtorch.report.vectors import claim_vector_file, write_vectors
 from ivtorch.runtime import ranks
@@ -71,32 +73,54 @@ def tag(options: Namespace) -> None:
 def detect(options: Namespace) -> None:
     detector, named = _load(options), dict(map(_threshold, options.threshold))
     thresholds = (dict.fromkeys(detector.labels, named.pop("")) if "" in named else {}) | named
-    folders = {".txt": options.audacity, ".png": options.plot}
-    names = mirrored_names(options.audio, options.root) if any(folders.values()) else {}
-    for suffix, folder in folders.items():
-        if folder:
-            claim_folder(folder, [name + suffix for name in names.values()])
-
-    def place(entry: Entry, suffix: str) -> Path:
-        file = folders[suffix] / (names[entry.title] + suffix)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        return file
-
+    require(options.plot or not options.truth, "--truth is shown in the pictures of --plot")
+    truth = list_labelled(options.truth, options.root)
+    companions = Companions(options.audacity, options.raven, options.plot, truth)
+    if any(name == "-" or Path(name).is_fifo() for name in options.audio):
+        require(
+            len(options.audio) == 1 and not (options.out or companions.files("")),
+            "live input comes alone, and its events go to standard output",
+        )
+        return _detect_live(detector, options.audio[0], thresholds)
     with _going_on() as report:
+        if options.out:
+            with _on_devices(options) as device:
+                arguments = options.out, report, options.root, thresholds, companions
+                table = ivtorch.detect_into(detector.to(device), options.audio, *arguments)
+            return note(f"Wrote {table}")
+        require(not options.devices, "several devices need a folder for the results: give --out")
+        names = mirrored_names(options.audio, options.root) if companions.files("") else {}
+        companions.claim(names.values())
         results = ivtorch.detect(detector, options.audio, report, options.root, thresholds)
-        write_rows(sys.stdout, [["filename", "onset", "offset", "event_label", "score"]], "\t")
-        for path, events, scan, entry in results:
-            rows = ((path, round(e.onset, 3), round(e.offset, 3), e.label, e.score) for e in events)
-            write_rows(sys.stdout, rows, "\t")
-            if options.audacity:
-                lines = (f"{e.onset:.3f}\t{e.offset:.3f}\t{printable(e.label)}\n" for e in events)
-                place(entry, ".txt").write_text("".join(lines), encoding="utf-8")
-            if options.plot:
-                from ivtorch.report.timeline import plot_timeline
+        write_rows(sys.stdout, [HEADER], "\t")
+        for found in results:
+            write_rows(sys.stdout, event_rows(found.path, found.events), "\t")
+            if names:
+                companions.write(names[found.entry.title], found, detector.config.sample_rate)
 
-                file, rate = place(entry, ".png"), detector.config.sample_rate
-                for pieces in stream_each([entry], rate):
-                    plot_timeline(scan, pieces, rate, file, entry.title, entry.start or 0)
+
+def _detect_live(detector: "ivtorch.Detector", name: str, thresholds: dict[str, float]) -> None:
+    # Unbuffered, so that a read returns what has arrived.
+    source, name = (sys.stdin.fileno(), "stdin") if name == "-" else (name, name)
+    with open(source, "rb", buffering=0, closefd=source == name) as file:
+        events = ivtorch.listen(detector, file, thresholds, name)
+        for rows in chain([[HEADER]], (event_rows(name, [event]) for event in events)):
+            write_rows(sys.stdout, rows, "\t")
+            sys.stdout.flush()
+
+
+@contextmanager
+def _on_devices(options: Namespace) -> Iterator[torch.device]:
+    """On the ranks that `--devices`, `torchrun` or `srun` ask for, if there are several."""
+    started = max(int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+    if max(started, options.devices or 1) == 1:
+        yield _device(options)
+        return
+    from ivtorch.training.launch import launched
+
+    devices = {"devices": options.devices} if options.devices else {}
+    with launched({"accelerator": _device(options).type} | devices) as device:
+        yield device
 
 
 def embed(options: Namespace) -> None:

@@ -51,8 +51,14 @@ def _tag(parser: Parser) -> None:
 
 def _detect(parser: Parser) -> None:
     _tag(parser)
+    parser.epilog = "With - as AUDIO, events are printed while audio arrives on standard input."
+    meaning = "write a table for each recording and one for all; a rerun does what is missing"
+    parser.add_argument("--out", metavar="DIR", type=Path, help=meaning)
+    parser.add_argument("--devices", metavar="N", type=int, help="GPUs or processes, with --out")
+    parser.add_argument("--raven", metavar="DIR", type=Path, help="also write selection tables")
     parser.add_argument("--audacity", metavar="DIR", type=Path, help="also write label tracks")
     parser.add_argument("--plot", metavar="DIR", type=Path, help="also draw each file's scores")
+    _add_several(parser, "--truth", "DATA", "timed labels to show in those pictures")
     meaning = "in place of the model's, for one label or for all; a higher one only removes events"
     _add_several(parser, "--threshold", "[LABEL=]SCORE", meaning)
 

@@ -89,7 +89,7 @@ def stream_audio(
     place = lead * sample_rate
     with _naming(path):
         blocks = until(_decode(path, raw, lead), last / sample_rate - lead + _AFTER)
-        for piece in _converted(blocks, sample_rate):
+        for piece in convert_blocks(blocks, sample_rate):
             if len(wanted := piece[max(0, first - place) : max(0, last - place)]):
                 yield torch.from_numpy(wanted)
             place += len(piece)
@@ -100,14 +100,14 @@ def stream_file_object(file: BinaryIO, sample_rate: int, name: str) -> Iterator[
     """`stream_audio` for an open file or a pipe, which messages call by `name`."""
     with _naming(name):
         blocks = read_with_ffmpeg(file, 0, _reporter(name, set()))
-        yield from map(torch.from_numpy, _converted(blocks, sample_rate))
+        yield from map(torch.from_numpy, convert_blocks(blocks, sample_rate))
 
 
 def native_rate(path: Source, raw: RawFormat | None = None) -> int:
     """The file's own sample rate."""
     with _naming(path):
         for block in _decode(path, raw, 0):
-            return _checked(block).rate
+            return checked(block).rate
         raise InputError("holds no samples")
 
 
@@ -186,7 +186,7 @@ def _read_raw(path: Path, raw: RawFormat | None, start: float) -> Iterator[Block
     yield Block(as_floats(wanted), raw.sample_rate)
 
 
-def _checked(block: Block) -> Block:
+def checked(block: Block) -> Block:
     samples, rate = block
     require(_LOWEST_RATE <= rate <= _HIGHEST_RATE, f"has a sample rate of {rate} Hz")
     require(
@@ -199,8 +199,9 @@ def _checked(block: Block) -> Block:
     return block
 
 
-def _converted(blocks: Iterable[Block], sample_rate: int) -> Iterator[np.ndarray]:
-    alike = groupby(map(_checked, blocks), lambda block: (block.rate, block.samples.shape[1]))
+def convert_blocks(blocks: Iterable[Block], sample_rate: int) -> Iterator[np.ndarray]:
+    """Mono samples at this rate. An empty block gives an empty piece at once."""
+    alike = groupby(map(checked, blocks), lambda block: (block.rate, block.samples.shape[1]))
     pieces = (
         (piece, rate)
         for (rate, _), run in alike
@@ -219,6 +220,9 @@ def _resample(pieces: Iterable[tuple[np.ndarray, int]], new_rate: int) -> Iterat
 
         resampler = av.AudioResampler("flt", "mono", new_rate)
         for samples, _ in run:
+            if not len(samples):
+                yield samples
+                continue
             frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples)[None], "flt", "mono")
             frame.sample_rate = rate
             yield from (out.to_ndarray()[0] for out in resampler.resample(frame))

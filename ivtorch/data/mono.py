@@ -13,7 +13,7 @@ from ivtorch.data.activity import runs
 
 _STEPS_A_SECOND = 10
 # The steps before and after its own from which a step's offset is taken, and its polarities.
-_BEFORE, _AFTER = 15, 2
+_BEFORE, _AFTER = 15, 3
 _POLARITY_BEFORE, _POLARITY_AFTER = 4, 1
 # An offset counts if it exceeds the median deviation of n steps' means by this over n. Noise
 # seldom does, so a recording without an offset keeps its samples.
@@ -25,9 +25,12 @@ _SILENT_RUN = 16
 
 
 def to_mono(blocks: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:
-    """`(samples, channels)` → `(samples,)`, at most 0.3 s behind."""
+    """`(samples, channels)` → `(samples,)`, at most 0.4 s behind."""
     step, polarities = rate // _STEPS_A_SECOND, None
     for held, first, end in _with_context(blocks, step):
+        if first == end:
+            yield held[0, :0]
+            continue
         count = max(1, held.shape[1] // step)
         steps = held[:, : count * step].reshape(len(held), count, -1)
         means = steps.mean(2)
@@ -49,6 +52,9 @@ def _with_context(blocks: Iterable[np.ndarray], step: int) -> Iterator[tuple[np.
     """Samples `(channels, samples)`, and the range of their steps that has not been given yet."""
     held, first = None, 0
     for block in blocks:
+        if not len(block):
+            yield block.T, 0, 0
+            continue
         if held is None:
             held = np.ascontiguousarray(block.T)
         else:

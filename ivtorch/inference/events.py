@@ -25,6 +25,7 @@ _CERTAIN = 4.5
 _SETTLING, _RISE = 10, 0.05
 # The pause that ends an event grows by its first length with every so many seconds of event.
 _PATIENCE, _LONGEST_PAUSE = 1.5, 1.0
+_NOTCH_BLOCKS = 2.5
 # An edge lies where the track has come this share of the way to its peak within so many seconds.
 _EDGE_SHARE, _EDGE_REACH = 0.1, 0.8
 # A score is this quantile of the event's blocks, and gains with the log of its length.
@@ -52,6 +53,8 @@ class Reference:
     def subtracted(self, tracks: np.ndarray) -> np.ndarray:
         """The next blocks `(T, K)`, of which the first call needs a second's worth."""
         second, start = self._second, self._blocks
+        if not len(tracks):
+            return tracks
         known = tracks if self._past is None else np.concatenate([self._past, tracks])
         self._blocks, self._past = start + len(tracks), known[-_MEMORY * second :].copy()
         lost, result = self._blocks - len(known), tracks.copy()
@@ -89,17 +92,56 @@ def find_events(
         events.append(Event(onset, offset, label, float(score + _LENGTH_WEIGHT * math.log(length))))
     # Training leaves a notch between sounds that touch, and the notch belongs to the first.
     for number, later in enumerate(events[1:]):
-        if later.onset - events[number].offset < 2.5 * block:
+        if later.onset - events[number].offset < _NOTCH_BLOCKS * block:
             events[number] = events[number]._replace(offset=later.onset)
     return events
+
+
+class EventStream:
+    """`find_events` for a track that arrives in parts. It keeps only what is still open."""
+
+    def __init__(self, label: str, block: float, pause: float) -> None:
+        self.label, self.block, self.pause = label, block, pause
+        self._track, self._start = np.zeros(0, np.float32), 0.0
+
+    def push(self, part: np.ndarray, duration: float | None = None) -> list[Event]:
+        """The events that nothing can change any more; or all, given the recording's duration."""
+        track, block, start = np.concatenate([self._track, part]), self.block, self._start
+        stretches = list(_stretches(track, block, self.pause))
+        settled = len(stretches) if duration else self._settled(stretches, len(track))
+        seconds = duration - start if duration else len(track) * block
+        events = find_events(track, self.label, block, seconds, self.pause) if settled else []
+        cut = stretches[settled - 1][1] if settled else 0
+        cut = max(0, len(track) - 1) if settled == len(stretches) else cut
+        self._track, self._start = track[cut:], start + cut * block
+        return [
+            event._replace(onset=start + event.onset, offset=start + event.offset)
+            for event in events[:settled]
+        ]
+
+    def _settled(self, stretches: list[tuple[int, int]], blocks: int) -> int:
+        """How many have had their pause, and are clear of the next one's moving onset."""
+        near, reach = _NOTCH_BLOCKS + 1, round(_EDGE_REACH / self.block)
+        for number, (first, end) in enumerate(stretches):
+            if number + 1 == len(stretches):
+                pause = _ending_pause((end - first) * self.block, self.pause)
+                return number + (blocks - end >= near and (blocks - end) * self.block >= pause)
+            following = stretches[number + 1][0]
+            if following - end < near and blocks < following + reach:
+                return number
+        return 0
+
+
+def _ending_pause(seconds: float, pause: float) -> float:
+    """After an event that has lasted so long."""
+    return min(pause * (1 + seconds / _PATIENCE), _LONGEST_PAUSE)
 
 
 def _stretches(track: np.ndarray, block: float, pause: float) -> Iterator[tuple[int, int]]:
     """The runs above the edge, joined over their pauses. A long sound may pause for longer."""
     first = end = 0
     for start, stop in runs(track > EDGE).tolist():
-        allowed = min(pause * (1 + (end - first) * block / _PATIENCE), _LONGEST_PAUSE)
-        if not end or (start - end) * block >= allowed:
+        if not end or (start - end) * block >= _ending_pause((end - first) * block, pause):
             if end:
                 yield first, end
             first = start

@@ -23,6 +23,8 @@ from ivtorch.runtime.errors import InputError, require
 
 Model = TypeVar("Model", Detector, Extractor)
 Result = TypeVar("Result")
+Threshold = float | Mapping[str, float] | None
+"""For all labels, or for those that are named."""
 OnError = Callable[[InputError], object] | None
 """Is told of each unusable file, and the rest go on. Without it, the first one raises."""
 
@@ -79,7 +81,7 @@ def detect(
     audio: Audio,
     on_error: OnError = None,
     root: Path | None = None,
-    threshold: float | Mapping[str, float] | None = None,
+    threshold: Threshold = None,
     *,
     sample_rate: int | None = None,
 ) -> Iterator[Detections]:
@@ -88,14 +90,15 @@ def detect(
     `threshold` replaces the model's own, for all labels or for those named. A higher one only
     removes events. The other arguments are those of `tag`.
     """
-    scan = partial(scan_each, thresholds=_thresholds(detector, threshold))
+    scan = partial(scan_each, thresholds=event_thresholds(detector, threshold))
     return (
         Detections(entry.name, found.events(entry.start or 0), found, entry)
         for entry, found in _each(scan, detector, list_audio(audio, root, sample_rate), on_error)
     )
 
 
-def _thresholds(detector: Detector, given: float | Mapping[str, float] | None) -> Tensor:
+def event_thresholds(detector: Detector, given: Threshold) -> Tensor:
+    """`(K,)`: the model's own, but for those that are given."""
     thresholds = dict(zip(detector.labels, detector.event_thresholds.tolist(), strict=True))
     if given is not None:
         thresholds |= given if isinstance(given, Mapping) else dict.fromkeys(thresholds, given)

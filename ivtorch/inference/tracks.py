@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,9 @@ from ivtorch.models.tracker import Tracker
 # Seconds. A span hears all that the default features and head reach, before and after the part
 # whose scores are kept, so the tracks are those of the recording scored in one piece.
 _KEPT, _BEFORE, _AFTER = 128.0, 10.4, 2.4
+# A live stream is scored once it has so many new blocks, from a multiple of so many, at which
+# every stream's frames begin anew.
+_LEAST_NEW_BLOCKS, _ALIGNMENT = 2, 10
 
 
 class TrackScanner:
@@ -53,3 +57,29 @@ class TrackScanner:
             scores.float(),
             scores > 0,
         )
+
+
+class TrackStream:
+    """The tracks of a recording that is still growing, as soon as nothing can change them."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.tracker = tracker
+        self.pending = [np.zeros(0, np.float32)]
+        """Audio from the block `_first` on. The caller adds to it."""
+        self._first = self._given = 0
+
+    def new(self, last: bool) -> np.ndarray:
+        """`(T, K)`: the blocks that have not been given yet."""
+        tracker, size = self.tracker, self.tracker.block_size
+        before, after = (round(x / tracker.block) for x in (_BEFORE, _AFTER))
+        heard = self._first + sum(map(len, self.pending)) // size
+        end = max(1, heard) if last else heard - after
+        if end - self._given < (1 if last else _LEAST_NEW_BLOCKS):
+            return np.zeros((0, len(tracker.labels)), np.float32)
+        audio = np.concatenate(self.pending)
+        (tracks,) = tracker.track_each([torch.from_numpy(audio)])
+        new = tracks[self._given - self._first : end - self._first].float().numpy()
+        first = max(0, end - before) // _ALIGNMENT * _ALIGNMENT
+        self.pending = [audio[(first - self._first) * size :].copy()]
+        self._first, self._given = first, end
+        return new

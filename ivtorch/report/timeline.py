@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -15,7 +16,43 @@ from ivtorch.report.canvas import canvas
 from ivtorch.report.text import printable
 
 _FFT_SIZE, _COLUMNS, _TRACKS = 256, 1600, 10
-_RANGE_DB = 70
+_RANGE_DB, _PAGE_SECONDS = 70, 120
+
+
+def plot_pages(
+    scan: Scan,
+    pieces: Iterable[Tensor],
+    sample_rate: int,
+    path: Path,
+    title: str,
+    start: float = 0,
+    true: Sequence[Event] = (),
+) -> None:
+    """`plot_timeline` of each two minutes: `a.png`, and then `a.page002.png` and so on."""
+    count = max(1, math.ceil(scan.duration / _PAGE_SECONDS - 0.25))
+    pieces, held, size = iter(pieces), [], _PAGE_SECONDS * sample_rate
+    staged = path.with_name(f".{path.name}")
+    for page in range(count):
+        begin, last = page * _PAGE_SECONDS, page + 1 == count
+        while (last or sum(map(len, held)) < size) and (piece := next(pieces, None)) is not None:
+            held.append(piece)
+        audio = torch.cat(held)
+        audio, held = (audio, []) if last else (audio[:size], [audio[size:]])
+        end = scan.duration if last else begin + _PAGE_SECONDS
+        inside = (scan.times >= begin) & (scan.times <= end)
+        near = (e for e in scan.candidates if e.offset > begin and e.onset < end)
+        part = replace(
+            scan,
+            duration=end - begin,
+            tracks=scan.tracks[inside],
+            times=scan.times[inside] - begin,
+            candidates=[e._replace(onset=e.onset - begin, offset=e.offset - begin) for e in near],
+        )
+        file = path.with_suffix(f".page{page + 1:03}.png") if page else staged
+        name = f"{title}, page {page + 1} of {count}" if count > 1 else title
+        plot_timeline(part, [audio], sample_rate, file, name, start + begin, true)
+    # The first page appears last, so that it stands for all.
+    staged.replace(path)
 
 
 def plot_timeline(
@@ -27,8 +64,11 @@ def plot_timeline(
     start: float = 0,
     true: Sequence[Event] = (),
 ) -> None:
-    """The best-scoring labels get a track each, with found events shaded and true ones barred."""
-    shown = scan.scores.argsort(descending=True)[:_TRACKS].sort().values.tolist()
+    """A track for each label, or the likeliest ten. Found events are shaded, true ones barred."""
+    known = {e.label for e in true if e.offset > start and e.onset < start + scan.duration}
+    known |= {event.label for event in scan.events()}
+    merits = scan.tracks.amax(0) + 1e3 * torch.tensor([label in known for label in scan.labels])
+    shown = merits.argsort(descending=True)[:_TRACKS].sort().values.tolist()
     decibels, seconds = _spectrogram(pieces, round(scan.duration * sample_rate), sample_rate)
     events, times = scan.events(start), scan.times + start
     with canvas(path, title, 12, 3.4 + 0.6 * len(shown)) as figure:
