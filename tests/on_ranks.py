@@ -58,7 +58,7 @@ def counted(waveform):
 found, loads = {}, []
 torch.set_num_threads(1)
 TrackerTraining.start = start
-clips = plan_mixtures(synthetic_bank(sources=12), 250, seed=0)[0].clips(-6)
+clips = plan_mixtures(synthetic_bank(sources=12), 220, seed=0)[0].clips(-6)
 config = tiny_config(
     "--training.background=false",
     "--training.tuning.batch_size=2",

@@ -95,7 +95,7 @@ def test_a_higher_threshold_only_removes_events(detector, recording, tmp_path):
         assert all(event.score > 0 for event in lower)
 
 
-def test_one_brief_class_is_learnt_from_timed_labels_and_a_background_with_a_stray(tmp_path):
+def test_one_brief_class_is_learnt_from_timed_labels_and_a_background_with_a_stray(tmp_path, tiny):
     rng = np.random.default_rng(0)
 
     def write(name, onsets):
@@ -113,9 +113,9 @@ def test_one_brief_class_is_learnt_from_timed_labels_and_a_background_with_a_str
         rows = [row for n, onsets in enumerate(times) for row in write(f"{side}{n}.wav", onsets)]
         (tmp_path / f"{side}.csv").write_text("\n".join(["path,onset,offset,label", *rows]))
     write("site.wav", [12.0])
-    detector = ivtorch.train(
-        tmp_path / "train.csv", None, brief_config(100), background=tmp_path / "site.wav"
-    )
+    config = brief_config(100)
+    config.model.tracker, config.model.streams = config.model.settled_tracker(), tiny.model.streams
+    detector = ivtorch.train(tmp_path / "train.csv", None, config, background=tmp_path / "site.wav")
     figures = ivtorch.evaluate(detector, tmp_path / "test.csv").events.figures
     assert figures["collar_f1"][1] > 0.9
     assert figures["onset_error"][1] < 0.05
@@ -155,7 +155,7 @@ def test_an_excerpts_events_are_timed_from_the_start_of_its_file(detector, recor
     np.testing.assert_allclose(found.events[0][:2], [14, 16], atol=0.2)
 
 
-@pytest.mark.usefixtures("few_scenes")
+@pytest.mark.usefixtures("few_steps")
 def test_real_sounds_are_learnt_from_a_few_clips(shared_data, tmp_path):
     for side, part in ("train", slice(12)), ("test", slice(-10, None)):
         rows = [

@@ -13,12 +13,16 @@ from helpers import RATE, run
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/extending.md", "docs/scaling.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(f"docs/{x}.md" for x in ("extending", "monitoring", "scaling", "training"))],
+)
 @pytest.mark.usefixtures("few_steps")
 def test_the_examples_run(page, class_folders, bank, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("clips").symlink_to(class_folders / "train")
     Path("more_clips").symlink_to(class_folders / "test")
+    Path("season").symlink_to(class_folders / "test" / "dog")
     recording = torch.cat([sound.waveform for sound in bank.events[12:48:6]])
     soundfile.write("recording.wav", recording / recording.abs().max(), RATE)
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import soundfile
 import torch
 from forks import run_script
 from helpers import RATE, relative_error, tiny_config
+from torch.overrides import TorchFunctionMode
 
 import ivtorch
 from ivtorch.data.clips import Clips
@@ -117,8 +119,10 @@ def test_a_batch_in_parts_has_the_gradient_of_the_whole_and_keeps_less(clips):
 
     whole, parts = Watch(), Watch()
     for watch, seconds in (whole, 1000), (parts, 100):
-        tuning = f"--training.tuning={{batch_size: 80, pass_seconds: {seconds}}}"
-        config = tiny_config(tuning, "--model.tracker=null", "--training.refit=false")
+        tuning = f"--training.tuning={{batch_size: 64, pass_seconds: {seconds}}}"
+        config = tiny_config(
+            tuning, "--model.tracker=null", "--training={refit: false, background: false}"
+        )
         options = {"max_epochs": 1, "callbacks": [watch], "accelerator": "cpu"}
         fit_detector(clips, config.model, config.training, trainer=options)
     assert relative_error(parts.gradient, whole.gradient) < 1e-4
@@ -186,3 +190,23 @@ def test_loading_copies_nothing_with_torch(tmp_path):
     used = {event.key for event in profile.key_averages()}
     assert "aten::slice" in used
     assert not used & {"aten::cat", "aten::copy_"}
+
+
+def test_one_long_clip_does_not_make_the_others_as_long(clips):
+    class Largest(TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function is torch._C._nn.pad_sequence:
+                self.size = max(
+                    self.size, result.shape[0] * result.shape[1] / sum(map(len, args[0]))
+                )
+            return result
+
+    short = [x[: RATE // 2 + 9 * n] for n, x in enumerate(clips.waveforms[:29])]
+    mixed = replace(clips.subset(range(30)), waveforms=[*short, torch.cat(clips.waveforms[:8])])
+    config = tiny_config("--training.background=false", "--training.scenes.steps=2")
+    with Largest() as padding:
+        fit_detector(mixed, config.model, config.training, trainer={"max_epochs": 1})
+    assert 1 < padding.size < 4

@@ -115,3 +115,18 @@ def test_words_start_from_a_single_window():
     words, window, owner = Words(20, 24), torch.randn(1, 20), torch.zeros(1, dtype=torch.long)
     words.initialise(window, owner, 1)
     assert words(window + 1, owner, 1).isfinite().all()
+
+
+def test_competing_classes_cost_memory_in_proportion_to_their_number():
+    scores = (30 * torch.randn(4, 500, dtype=torch.float64)).requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.append(x.numel()) or x, lambda x: x
+    ):
+        margins = competing_margins(scores, 2.0)
+    assert max(saved) <= 4 * 501
+    rivals = torch.where(torch.eye(500, dtype=torch.bool), 0, 2 * scores[:, None])
+    expected = scores - (rivals.logsumexp(-1) - math.log(500)) / 2
+    torch.testing.assert_close(margins, expected)
+    gradients = (torch.autograd.grad(x.sin().sum(), scores)[0] for x in (margins, expected))
+    torch.testing.assert_close(*gradients)

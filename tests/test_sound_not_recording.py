@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import RATE, tiny_config
+from helpers import RATE, brief_config, tiny_config
 
 import ivtorch
 from ivtorch.data.audio import resample
@@ -160,3 +160,14 @@ def test_sharing_limits_spares_equal_labels_and_high_sounds():
     shared = share_band_limits(Clips(birds + deferred, targets, equal.labels, RATE), 0).waveforms
     assert all(map(torch.equal, shared[:8], birds))
     assert {Band.of(loaded(x).numpy(), RATE).limit for x in shared[8:]} == {4000, 8000}
+
+
+def test_one_class_alone_rejects_other_sounds_and_claims_no_clip_metrics(bank):
+    dogs = [(x.waveform, "dog") for x in bank.events if x.label == "dog"]
+    others = [x.waveform for x in bank.events if x.label != "dog"]
+    config = brief_config()
+    config.model.tracker, config.training.background, config.training.folds = None, False, 3
+    detector = ivtorch.train(dogs[:9], config=config, sample_rate=RATE)
+    assert detector.validation == {}
+    assert tag_waveforms(detector, [x for x, _ in dogs[9:]]).present.all()
+    assert tag_waveforms(detector, others).present.float().mean() < 0.2

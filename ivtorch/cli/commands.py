@@ -54,7 +54,8 @@ def train(options: Namespace) -> None:
     if of_clips:
         print_table(f"Validation clips, {detector.config.task}", ["metric", "value"], of_clips)
     elif ranks.first():
-        print(f"No validation figures ({detector.config.task}): too few sources to hold any out")
+        reason = "that needs clips to hold out, with a label and without it"
+        print(f"No figures for clips ({detector.config.task}): {reason}")
     if of_events:
         print_table("Events in validation scenes", ["metric", "value"], of_events)
     if figures:

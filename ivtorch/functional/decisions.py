@@ -16,10 +16,14 @@ def competing_margins(scores: Tensor, eta: float) -> Tensor:
 
     The anchor stands for "no event". `(..., K)` → `(..., K)`.
     """
-    classes = scores.shape[-1]
-    own = torch.eye(classes, dtype=torch.bool, device=scores.device)
-    rivals = torch.where(own, 0, eta * scores[..., None, :])
-    return scores - (rivals.logsumexp(-1) - math.log(classes)) / eta
+    classes, sharpened = scores.shape[-1], torch.nn.functional.pad(eta * scores, (0, 1))
+    total = sharpened.logsumexp(-1, keepdim=True)
+    # Taking one term from the total is exact enough for all but the largest, which is summed anew.
+    best = sharpened.argmax(-1, keepdim=True) == torch.arange(classes + 1, device=scores.device)
+    others = sharpened.masked_fill(best, -torch.inf)
+    without = total + torch.log1p(-(others - total).exp())
+    rivals = torch.where(best, others.logsumexp(-1, keepdim=True), without)[..., :-1]
+    return scores - (rivals - math.log(classes)) / eta
 
 
 def outcome_counts(accepted: Tensor, targets: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from ivtorch.functional.batches import batch_indices
 from ivtorch.models.extraction import clip_ivectors
 from ivtorch.models.extractor import Extractor
 from ivtorch.runtime import ranks
-from ivtorch.runtime.errors import require
+from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.progress import note
 from ivtorch.runtime.waveforms import Waveform, loaded
 
@@ -87,24 +87,35 @@ class ClipDataModule(LightningDataModule):
                 "all sets of clips must have the same labels and sample rate",
             )
         self.config, self.seed, self.unlabelled = config or TrainingConfig(), seed, unlabelled
-        clean = trim_padding if trim else lambda clips: clips
-        self.clips = share_band_limits(clean(clips), seed)
-        self.validation, self.test = validation and clean(validation), test and clean(test)
-        self.merges_alike = merge_alike and not validation
-        self.use_groups(self.clips.groups)
+        self._given, self._validation, self._test, self._trim = clips, validation, test, trim
+        self._merges_alike = merge_alike and not validation
+
+    @cached_property
+    def clips(self) -> Clips:
+        """As training hears them. They are worked out on first use, when the ranks are running."""
+        return share_band_limits(self._trimmed(self._given), self.seed)
+
+    @cached_property
+    def split(self) -> Split:
+        if self._validation:
+            return Split(self.clips, self._trimmed(self._validation), self.unlabelled)
+        held_out = self.clips.held_out(self.config.folds, self.seed)
+        training, validation = (self.clips.subset(np.flatnonzero(x)) for x in (~held_out, held_out))
+        return Split(training, validation, self.unlabelled)
+
+    def _trimmed(self, clips: Clips) -> Clips:
+        return trim_padding(clips) if self._trim else clips
 
     def use_groups(self, groups: Sequence[str] | None) -> None:
-        """Split the clips by these sources."""
-        self.clips = clips = replace(self.clips, groups=groups)
-        held_out = clips.held_out(self.config.folds, self.seed) & (not self.validation)
-        training, validation = (clips.subset(np.flatnonzero(x)) for x in (~held_out, held_out))
-        self.split = Split(training, self.validation or validation, self.unlabelled)
+        """Split the clips by these sources from now on."""
+        self.clips = replace(self.clips, groups=groups)
+        vars(self).pop("split", None)
 
     def merge_sources(self, extractor: Extractor) -> None:
         """Split again, now that a fitted extractor can tell which clips share a recording."""
-        if not self.merges_alike:
+        if not self._merges_alike:
             return
-        clips, self.merges_alike = self.clips, False
+        clips, self._merges_alike = self.clips, False
         vectors = ranks.shared_rows(partial(clip_ivectors, extractor), clips.waveforms)
         groups = ranks.from_first(lambda: merge_alike(vectors, clips.targets, clips.groups))
         before, after = len(set(clips.groups or range(len(clips)))), len(set(groups))
@@ -121,8 +132,9 @@ class ClipDataModule(LightningDataModule):
         return self._in_order(self.split.validation) if len(self.split.validation) else []
 
     def test_dataloader(self) -> DataLoader:
-        require(self.test, "give the ClipDataModule its test clips, as test=")
-        return self._in_order(self.test)  # type: ignore[arg-type]
+        if not self._test:
+            raise InputError("give the ClipDataModule its test clips, as test=")
+        return self._in_order(self._trimmed(self._test))
 
     predict_dataloader = test_dataloader
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ivtorch.data.augmentation import background_clips
 from ivtorch.data.clips import Clips
+from ivtorch.data.counterexamples import counterexamples
 from ivtorch.detector import Detector
 from ivtorch.functional.randomness import seeded
 from ivtorch.models.extraction import embed_clips
@@ -62,6 +63,8 @@ class HeadTraining:
         validation = split.validation.at_most(seconds / 4, self.seed)
         noise = config.background and background_clips(training, split.span, self.seed)
         background = self._embed(noise.at_most(seconds / 4, self.seed)) if noise else None
+        if training.targets.all(0).any():
+            background = self._embed(counterexamples(training, self.seed)).plus(background)
         held_out = self._embed(validation) if len(validation) else None
         return Cached(self._embed(training).plus(background), held_out, validation)
 

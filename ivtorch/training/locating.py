@@ -22,7 +22,7 @@ from ivtorch.runtime.waveforms import Waveform, loaded
 from ivtorch.training.phases import Phase
 
 # The locating head learns from at most this many seconds, and from this many blocks in a step.
-_SECONDS, _STEP_BLOCKS = 7200, 2048
+_SECONDS, _STEP_BLOCKS, _FAR_LONGER = 7200, 2048, 12
 _REACH, _HIDDEN, _RATE, _DROPOUT = 0.56, 64, 1.5e-3, 0.3
 # This much of a clip's mean vector is subtracted, and with it some of its background.
 _CONTRAST = 0.5
@@ -145,13 +145,21 @@ def locating_phase(
     vectors = [x.to(device) for x in ranks.shared_list(contrasted, [*sample.waveforms, *others])]
     size = int(np.clip(_STEP_BLOCKS / np.mean([len(clip) for clip in vectors]), 4, 32))
 
-    def loss(_: int) -> Tensor:
-        chosen = torch.randint(len(vectors), (size,))
-        batch, lengths = pad([vectors[n] for n in chosen.tolist()])
+    typical = np.median([len(clip) for clip in vectors])
+
+    def chances(clips: list[int]) -> Tensor:
+        batch, lengths = pad([vectors[n] for n in clips])
         scores = head(nn.functional.dropout1d(batch.mT, _DROPOUT).mT)
         salience = nn.functional.logsigmoid(scores) / 2
         weights = salience.where(valid_mask(scores, lengths)[..., None], -torch.inf).softmax(1)
-        pooled = (weights * scores.sigmoid()).sum(1).clamp(1e-6, 1 - 1e-6)
-        return nn.functional.binary_cross_entropy(pooled, targets[chosen])
+        return (weights * scores.sigmoid()).sum(1).clamp(1e-6, 1 - 1e-6)
+
+    def loss(_: int) -> Tensor:
+        chosen = torch.randint(len(vectors), (size,)).tolist()
+        # The others are not padded to the length of a far longer clip.
+        long = [n for n in chosen if len(vectors[n]) > _FAR_LONGER * typical]
+        usual = [n for n in chosen if n not in long]
+        pooled = torch.cat([chances(some) for some in (usual, *([n] for n in long)) if some])
+        return nn.functional.binary_cross_entropy(pooled, targets[usual + long])
 
     return Phase("locating", steps, head, loss, lambda done: _RATE * min(1, 2 * (1 - done)))

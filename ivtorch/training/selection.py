@@ -13,7 +13,7 @@ from ivtorch.training.heads import Cached
 from ivtorch.training.module import DetectorModule
 from ivtorch.training.optimiser import new_optimiser
 from ivtorch.training.phases import PhasedModule, Phases
-from ivtorch.training.validation import LEAST_VALIDATION, heads_precision
+from ivtorch.training.validation import LEAST_VALIDATION, has_both_kinds, heads_precision
 
 State = dict[str, Tensor]
 
@@ -44,6 +44,8 @@ class KeepBest(Callback):
         self.frozen, clips = _snapshot(module.detector), len(module.split.validation)
         if self.patience and clips < LEAST_VALIDATION:
             _stop(module, f"Not tuning on clips: {clips} validation clips cannot show a gain")
+        elif self.patience and not has_both_kinds(module.split.validation.targets):
+            _stop(module, "Not tuning on clips: the validation clips all have the same labels")
         elif self.patience and module.frozen_precision >= 1:
             _stop(module, "Not tuning on clips: the validation clips are all ranked rightly")
 

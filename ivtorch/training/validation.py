@@ -11,6 +11,12 @@ from ivtorch.training.objective import cross_entropy
 
 LEAST_VALIDATION = 20
 """Fewer validation clips can neither show that tuning helps nor place a threshold."""
+_LEAST_POSITIVES = 3
+
+
+def has_both_kinds(targets: Tensor) -> bool:
+    """Whether any label has clips with it and clips without. Else no metric can say anything."""
+    return bool((targets.any(0) & ~targets.all(0)).any())
 
 
 @torch.no_grad()
@@ -22,10 +28,15 @@ def calibrate_clips(detector: Detector, opinions: Tensor, targets: Tensor) -> No
 
     def choose() -> tuple[Tensor, Tensor]:
         weights, thresholds = detector.even_fusion(), torch.zeros(len(detector.labels))
-        if len(targets) >= LEAST_VALIDATION and len(weights) > 1:
+        telling = len(targets) >= LEAST_VALIDATION and has_both_kinds(targets)
+        if telling and len(weights) > 1:
             weights = _fusion_weights(detector, opinions, targets)
-        if len(targets) >= LEAST_VALIDATION and not detector.single_label:
+        if telling and not detector.single_label:
             thresholds = fit_thresholds(detector.fuse(opinions.unbind(1), weights), targets)
+        if len(targets) >= _LEAST_POSITIVES and targets.shape[1] == 1 and targets.all():
+            # Only made-up sounds stood against the class, and real ones lie nearer to it.
+            lowest = detector.fuse(opinions.unbind(1), weights).quantile(0.1, 0)
+            thresholds = (lowest / 2).clamp(min=0)
         return weights, thresholds
 
     weights, thresholds = ranks.from_first(choose)
@@ -63,6 +74,8 @@ def heads_precision(detector: Detector, opinions: Tensor, targets: Tensor) -> fl
 
 
 def clip_metrics(detector: Detector, opinions: Tensor, targets: Tensor) -> dict[str, float]:
+    if not has_both_kinds(targets):
+        return {}
     scores = detector.score(opinions)
     decisions = detector.decide(scores)
     with ranks.alone():
