@@ -59,8 +59,10 @@ def read_clips(
         groups = (
             e.group or f"{e.path} {n * parts // len(clips)}" for n, (e, *_) in enumerate(clips)
         )
+        # Ranks exchange the entries, which must not take a whole Dataset with them.
         grouped = [
-            c._replace(entry=c.entry._replace(group=g)) for c, g in zip(clips, groups, strict=True)
+            c._replace(entry=c.entry._replace(group=g, samples=None))
+            for c, g in zip(clips, groups, strict=True)
         ]
         return list(zip(grouped, waveforms, strict=True))
 

@@ -176,7 +176,8 @@ def _usual_workers(gpu: bool) -> int:
     if not os.access("/dev/shm", os.W_OK) or shutil.disk_usage("/dev/shm").free < 2**30:
         return 0
     if gpu:
-        return min(8, len(os.sched_getaffinity(0)) // min(ranks.count(), torch.cuda.device_count()))
+        ranks_here = min(ranks.count(), max(1, torch.cuda.device_count()))
+        return min(8, len(os.sched_getaffinity(0)) // ranks_here)
     return min(4, torch.get_num_threads() // 2)
 
 

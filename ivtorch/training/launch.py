@@ -52,8 +52,7 @@ def launched(options: Mapping[str, Any] | None = None) -> Iterator[torch.device]
         f"the job has {ranks.count()} processes, but its options name {trainer.world_size} devices",
     )
     device, processes = strategy.root_device, getattr(strategy.launcher, "procs", ())
-    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-    note(f"Running on {ranks.count()} × {kind}")
+    note(f"Running on {ranks.count()} × {device.type.upper()}")
     try:
         with _exit_on_sigterm():
             yield device
