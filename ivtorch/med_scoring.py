@@ -30,6 +30,8 @@ _STRETCH_SECONDS, _STRETCHES, _VIDEOS_AT_ONCE = 3, 3, 16
 
 @dataclass(frozen=True)
 class ScoredTrials:
+    """A MED submission: each trial's score, and each event's threshold."""
+
     trials: Sequence[Trial]
     scores: Tensor
     """`(N,)`, in float64."""

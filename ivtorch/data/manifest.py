@@ -66,6 +66,8 @@ class Entry(NamedTuple):
 
 
 class Manifest(NamedTuple):
+    """A list of labelled audio, of which nothing has been read yet."""
+
     entries: list[Entry]
 
     def by_file(self) -> dict[Path, list[Entry]]:

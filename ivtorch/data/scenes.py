@@ -36,6 +36,8 @@ _NOTCH_BLOCKS = 2
 
 
 class Scene(NamedTuple):
+    """Mixed audio, and the times of the sounds that were laid into it."""
+
     waveform: Tensor
     events: list[Event]
 

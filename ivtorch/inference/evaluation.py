@@ -22,6 +22,8 @@ from ivtorch.runtime.progress import note
 
 @dataclass(frozen=True)
 class Evaluation(ClipEvaluation):
+    """What `evaluate` measured: of the clips, and of the events where those are known."""
+
     events: EventEvaluation | None = None
     """Of the recordings that are timed or hold only background, if there are any."""
 

@@ -40,6 +40,8 @@ _SHOWN = {
 
 @dataclass(frozen=True)
 class EventEvaluation:
+    """The found and the true events of some recordings, and the metrics that follow."""
+
     timeline: Timeline
     thresholds: Tensor
     """`(K,)`: the model's."""

@@ -30,12 +30,16 @@ OnError = Callable[[InputError], object] | None
 
 
 class Tags(NamedTuple):
+    """What `tag` found in one file: its labels, and the score of every label."""
+
     path: str
     labels: list[str]
     scores: dict[str, float]
 
 
 class Detections(NamedTuple):
+    """What `detect` found in one file. Its `scan` has the score tracks."""
+
     path: str
     events: list[Event]
     """Timed from the start of the file."""

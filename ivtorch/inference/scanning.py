@@ -18,6 +18,8 @@ from ivtorch.runtime.waveforms import Waveform, load_ahead
 
 
 class Tagged(NamedTuple):
+    """Scores and decisions: `(K,)` of one recording, or `(N, K)` of several."""
+
     scores: Tensor
     present: Tensor
 

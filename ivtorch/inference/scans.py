@@ -9,6 +9,8 @@ from ivtorch.data.clips import Event
 
 @dataclass(frozen=True)
 class Scan:
+    """The score tracks of one recording, and the events in them."""
+
     labels: list[str]
     duration: float
     tracks: Tensor

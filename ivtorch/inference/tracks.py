@@ -20,6 +20,8 @@ _LEAST_NEW_BLOCKS, _ALIGNMENT = 2, 10
 
 
 class TrackScanner:
+    """Scores a recording in long spans, which overlap by as much as a tracker hears."""
+
     def __init__(self, tracker: Tracker, thresholds: Tensor) -> None:
         self.tracker, self.thresholds, self.sample_rate = tracker, thresholds, tracker.sample_rate
         self._kept, self._before, after = (

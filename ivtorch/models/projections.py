@@ -56,6 +56,7 @@ def diagonalise(within: Tensor, between: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def length_normalise(vectors: Tensor) -> Tensor:
+    """`x / |x|` along the last axis."""
     return nn.functional.normalize(vectors, dim=-1)
 
 

@@ -22,6 +22,8 @@ _BATCH_SECONDS = 128
 
 
 class Span(NamedTuple):
+    """A stretch of a recording that is scored in one piece."""
+
     samples: Tensor
     whole: bool
     """Whether it is all of its recording."""

@@ -26,6 +26,8 @@ _BATCH_SIZE, _LEAST_BATCH, _BATCH_WINDOWS = 128, 24, 4096
 
 
 class Examples(NamedTuple):
+    """Cached vectors of clips, and their targets `(N, K)`."""
+
     embeddings: Embeddings
     targets: Tensor
 

@@ -10,6 +10,7 @@ from pytorch_lightning.trainer.states import RunningStage
 
 from ivtorch.data.scenes import Scene
 from ivtorch.functional.randomness import seeded
+from ivtorch.runtime.errors import require
 from ivtorch.training.batches import Batch
 
 
@@ -84,7 +85,10 @@ def endless(loader: Iterable[Any], length: int, first: int, seed: int) -> Iterat
             batches = iter(loader)
         for place in range(length):
             with seeded(seed + number * length + place):
-                batch = next(batches)
+                batch = next(batches, None)
+            if batch is None:
+                require(place, "the training loader gave no batch on a later pass")
+                break
             if number > start or place >= skipped:
                 yield batch
 

@@ -74,6 +74,7 @@ def heads_precision(detector: Detector, opinions: Tensor, targets: Tensor) -> fl
 
 
 def clip_metrics(detector: Detector, opinions: Tensor, targets: Tensor) -> dict[str, float]:
+    """From `opinions` `(N, parts, K)`, at the detector's thresholds; none without negatives."""
     if not has_both_kinds(targets):
         return {}
     scores = detector.score(opinions)
