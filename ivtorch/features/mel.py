@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchaudio.functional import melscale_fbanks
 
+from ivtorch.features.bases import melscale_fbanks
 from ivtorch.functional.product import chunk_length, product
 from ivtorch.functional.sequences import sliding_mean, trailing_mean
 from ivtorch.runtime.errors import require

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchaudio.functional import create_dct
 
+from ivtorch.features.bases import create_dct
 from ivtorch.features.mel import MelFeatures
 from ivtorch.functional.product import product
 from ivtorch.functional.sequences import hold_edges
