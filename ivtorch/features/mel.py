@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from ivtorch.features.bases import melscale_fbanks
-from ivtorch.functional.product import chunk_length, product
-from ivtorch.functional.sequences import sliding_mean, trailing_mean
+from ivtorch.functional.product import chunk_length, chunked, product
+from ivtorch.functional.sequences import may_be_shorter, sliding_mean, trailing_mean
 from ivtorch.runtime.errors import require
 
 # The level of digital silence, 120 dB below full scale.
@@ -69,8 +70,9 @@ class LogMel(nn.Module):
         """`(B, S)` → `(B, T, bands)`. A clip shorter than a frame is zero-padded to one."""
         size = len(self.window)
         waveforms = waveforms.to(self.window.dtype)
-        if int(lengths.min()) < size:
-            waveforms = nn.functional.pad(waveforms, (0, max(0, size - waveforms.shape[1])))
+        if may_be_shorter(lengths, size):
+            missing = torch.sym_max(0, size - waveforms.shape[1])
+            waveforms = nn.functional.pad(waveforms, (0, missing))
             samples = torch.arange(waveforms.shape[1], device=waveforms.device)
             waveforms = waveforms.where(samples < lengths.to(samples)[:, None], 0)
         lengths = (lengths - size).clamp(min=0) // self.hop + 1
@@ -78,8 +80,8 @@ class LogMel(nn.Module):
         step = chunk_length(self.fft_size, frames.device)
         parts = [
             part
-            for clips in frames.split(max(1, step // frames.shape[1]))
-            for part in clips.split(step, 1)
+            for clips in chunked(frames, torch.sym_max(1, step // frames.shape[1]))
+            for part in chunked(clips, step, 1)
         ]
         power = torch.cat(list(self._band_powers(parts))).unflatten(0, frames.shape[:2])
         level = self.local_mean(power.mean(2, keepdim=True), lengths).clamp(min=_SILENCE)
@@ -95,7 +97,7 @@ class LogMel(nn.Module):
         """`(B, T, samples)` → `(B·T, bands)` for each part, the first being the largest."""
         reused = parts[0].new_zeros(*parts[0].shape[:2], self.fft_size)
         for frames in parts:
-            if frames.requires_grad:
+            if frames.requires_grad or is_exporting():
                 windowed = frames * self.window
             else:
                 windowed = reused[: len(frames), : frames.shape[1]]

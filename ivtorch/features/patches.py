@@ -8,7 +8,7 @@ from torch import Tensor
 from ivtorch.features.bases import create_dct
 from ivtorch.features.mel import MelFeatures
 from ivtorch.functional.product import product
-from ivtorch.functional.sequences import hold_edges
+from ivtorch.functional.sequences import hold_edges, may_be_shorter
 from ivtorch.runtime.errors import require
 
 
@@ -60,8 +60,8 @@ class Patches(MelFeatures):
 
     def describe(self, spectrogram: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """`(B, T, bands)` → `(B, patches, D)`, and the numbers of patches."""
-        if int(lengths.min()) < self.width:
-            missing = max(0, self.width - spectrogram.shape[1])
+        if may_be_shorter(lengths, self.width):
+            missing = torch.sym_max(0, self.width - spectrogram.shape[1])
             spectrogram = hold_edges(spectrogram, lengths, 0, missing)
         patches = spectrogram.unfold(1, self.width, self.time_step)
         patches = patches.unfold(2, self.height, self.band_step)

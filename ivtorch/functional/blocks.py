@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 
 def ragged_range(sizes: Tensor) -> tuple[Tensor, Tensor]:
     """Each item's group and its place in it: `[2, 3]` → `[0, 0, 1, 1, 1]`, `[0, 1, 0, 1, 2]`."""
     groups = torch.repeat_interleave(sizes)
-    return groups, torch.arange(len(groups), device=sizes.device) - starts_of(sizes)[groups]
+    return groups, torch.arange(groups.shape[0], device=sizes.device) - starts_of(sizes)[groups]
 
 
 def starts_of(sizes: Tensor) -> Tensor:
@@ -29,9 +30,9 @@ def cut_blocks(
     clip, place = ragged_range(blocks.to(lengths.device))
     length, count = lengths[clip, None], blocks.to(lengths.device)[clip, None]
     start, end = ((place[:, None] + n) * (length + lost) // count - lost // 2 for n in (0, 1))
-    steps = start + torch.arange(int((end - start).max()), device=lengths.device)
+    steps = start + torch.arange((end - start).max().item(), device=lengths.device)
     real = (steps >= 0) & (steps < end.minimum(length))
-    if steps.numel() == values.shape[:2].numel() and real.all():
+    if not is_exporting() and steps.numel() == values.shape[:2].numel() and real.all():
         return values.reshape(*steps.shape, -1), values.new_ones(steps.shape, dtype=torch.bool)
     rows = (steps.clamp(min=0).minimum(length - 1) + clip[:, None] * values.shape[1]).flatten()
     frames = values.flatten(0, 1).index_select(0, rows.to(values.device))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 # oneDNN's set-up per call outweighs its gain with fewer rows, or fewer multiplications a thread.
 _ONEDNN_MIN_ROWS, _ONEDNN_MIN_WORK = 16, 2**21
@@ -45,6 +46,11 @@ def chunk_length(item_size: int, device: torch.device) -> int:
     return max(1, budget // max(1, item_size))
 
 
+def chunked(values: Tensor, length: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """`split`, but in one piece for an exported graph, which has no loop over a varying length."""
+    return (values,) if is_exporting() else values.split(length, dim)
+
+
 @cache
 def _onednn_is_faster() -> bool:
     """MKL, behind torch's `@`, leaves AVX-512 unused on AMD processors; oneDNN does not."""
@@ -60,6 +66,7 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for code that is inside `full_precision` and brings its own gradient."""
     if not (
         left.is_cpu
+        and not is_exporting()
         and left.dtype == torch.float32
         and left.shape[-2] >= _ONEDNN_MIN_ROWS
         and left.shape[-2:].numel() * right.shape[-1] >= _ONEDNN_MIN_WORK * torch.get_num_threads()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ivtorch.functional.product import chunk_length, full_precision, multiply
+from ivtorch.functional.product import chunk_length, chunked, full_precision, multiply
 
 
 class _ProjectedMoments(torch.autograd.Function):
@@ -19,7 +19,7 @@ class _ProjectedMoments(torch.autograd.Function):
         ctx.save_for_backward(frames, posteriors, matrix)
         ctx.step = step = chunk_length(len(matrix), matrix.device)
         with full_precision(matrix.device):
-            chunks = zip(frames.split(step), posteriors.split(step), strict=True)
+            chunks = zip(chunked(frames, step), chunked(posteriors, step), strict=True)
             return torch.cat([multiply((x.mT @ gamma).flatten(1), matrix) for x, gamma in chunks])
 
     @staticmethod

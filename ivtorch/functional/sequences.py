@@ -5,6 +5,7 @@ Lengths `(B,)` may stay on the CPU while the values are on a GPU, which saves ho
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from ivtorch.functional.product import widest_float
 
@@ -12,6 +13,11 @@ from ivtorch.functional.product import widest_float
 def valid_mask(values: Tensor, lengths: Tensor) -> Tensor:
     """`(B, T)`: true before each sequence's end."""
     return torch.arange(values.shape[1], device=values.device) < lengths.to(values.device)[:, None]
+
+
+def may_be_shorter(lengths: Tensor, least: int) -> bool:
+    """Whether any sequence is. An exported graph has to allow for it."""
+    return is_exporting() or int(lengths.min()) < least
 
 
 def take(values: Tensor, steps: Tensor) -> Tensor:
@@ -40,7 +46,7 @@ def sliding_mean(values: Tensor, lengths: Tensor, width: int) -> Tensor:
     """
     sizes = lengths.clamp(max=width)[:, None]
     values = values.where(valid_mask(values, lengths)[..., None], 0)
-    if values.shape[1] <= width:
+    if not is_exporting() and values.shape[1] <= width:
         sums = values.sum(1, keepdim=True)
     else:
         running = values.cumsum(1, dtype=widest_float(values.device))

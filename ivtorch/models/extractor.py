@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from ivtorch.config import ModelConfig
 from ivtorch.features.mel import compute_each
@@ -116,6 +117,8 @@ def checked_lengths(waveforms: Tensor, lengths: Tensor | None) -> Tensor:
     )
     clips, samples = waveforms.shape
     lengths = torch.full((clips,), samples) if lengths is None else lengths.cpu()
+    if is_exporting():
+        return lengths
     require(
         lengths.shape == (clips,) and clips and lengths.min() > 0 and lengths.max() <= samples,
         f"each of the {clips} clips needs a length of 1 to {samples} samples",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from ivtorch.config import ModelConfig, TrackerConfig
 from ivtorch.functional.batches import map_batches
@@ -60,7 +61,7 @@ class Tracker(nn.Module):
     def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
         """`(B, S)` → each clip's log odds `(T, K)`; differentiable throughout."""
         vectors = self.vectors(waveforms, lengths)
-        if len({len(clip) for clip in vectors}) == 1:
+        if len(vectors) == 1 or len({len(clip) for clip in vectors}) == 1:
             return list(self.score(torch.stack(vectors)))
         # A head is not told the lengths, so it must never hear padding.
         return [self.score(clip[None])[0] for clip in vectors]
@@ -80,10 +81,19 @@ class Tracker(nn.Module):
         lengths = checked_lengths(waveforms, lengths)
         blocks = (lengths // self.block_size).clamp(min=1)
         lengths = lengths.minimum(blocks * self.block_size)
-        features = self.extractor.features(waveforms[:, : int(lengths.max())], lengths)
+        features = self.extractor.features(self.fitted(waveforms, lengths), lengths)
         streams = zip(self.extractor, features, self._lost, strict=True)
         vectors = torch.cat([s.block_vectors(*x, blocks, lost) for s, x, lost in streams], 1)
         return ((vectors - self.centre) / self.scale).split(blocks.tolist())
+
+    def fitted(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
+        """Without needless padding; but with a second more of it in an exported graph.
+
+        Tracing takes no size to be zero or one, and the padding makes that true of short audio.
+        """
+        if is_exporting():
+            return nn.functional.pad(waveforms, (0, self.sample_rate))
+        return waveforms[:, : int(lengths.max())]
 
     def score(self, vectors: Tensor) -> Tensor:
         """`(B, T, E)` → `(B, T, K)`."""
