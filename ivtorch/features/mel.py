@@ -71,8 +71,7 @@ class LogMel(nn.Module):
         size = len(self.window)
         waveforms = waveforms.to(self.window.dtype)
         if may_be_shorter(lengths, size):
-            missing = torch.sym_max(0, size - waveforms.shape[1])
-            waveforms = nn.functional.pad(waveforms, (0, missing))
+            waveforms = nn.functional.pad(waveforms, (0, max(0, size - waveforms.shape[1])))
             samples = torch.arange(waveforms.shape[1], device=waveforms.device)
             waveforms = waveforms.where(samples < lengths.to(samples)[:, None], 0)
         lengths = (lengths - size).clamp(min=0) // self.hop + 1
@@ -80,7 +79,7 @@ class LogMel(nn.Module):
         step = chunk_length(self.fft_size, frames.device)
         parts = [
             part
-            for clips in chunked(frames, torch.sym_max(1, step // frames.shape[1]))
+            for clips in chunked(frames, max(1, step // frames.shape[1]))
             for part in chunked(clips, step, 1)
         ]
         power = torch.cat(list(self._band_powers(parts))).unflatten(0, frames.shape[:2])

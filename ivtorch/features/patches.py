@@ -61,7 +61,7 @@ class Patches(MelFeatures):
     def describe(self, spectrogram: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """`(B, T, bands)` → `(B, patches, D)`, and the numbers of patches."""
         if may_be_shorter(lengths, self.width):
-            missing = torch.sym_max(0, self.width - spectrogram.shape[1])
+            missing = max(0, self.width - spectrogram.shape[1])
             spectrogram = hold_edges(spectrogram, lengths, 0, missing)
         patches = spectrogram.unfold(1, self.width, self.time_step)
         patches = patches.unfold(2, self.height, self.band_step)
