@@ -75,6 +75,14 @@ def test_a_bad_row_is_named_and_leaves_nothing_behind(row, message):
     assert not list(Path().glob("page/*"))
 
 
+def test_a_table_without_events_or_without_scores_is_refused():
+    with pytest.raises(InputError, match="lists no events"):
+        page_of([])
+    Path("labels.csv").write_text("filename,onset,offset,event_label\na.wav,1,2,dog\n")
+    with pytest.raises(InputError, match="has no header line with the columns"):
+        review("labels.csv", "page")
+
+
 def test_nothing_is_overwritten():
     page_of(rows := [("a.wav", 1, 2, "dog", -1)])
     with pytest.raises(InputError, match="nothing is overwritten"):

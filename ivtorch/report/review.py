@@ -1,6 +1,7 @@
 """A page for listening to detected events, and for marking them as further training data."""
 
 import json
+import math
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from ivtorch.data.audio import native_rate
 from ivtorch.data.folders import read_each
 from ivtorch.data.manifest import Entry, read_manifest, with_sources
-from ivtorch.data.tables import read_table
+from ivtorch.data.tables import find_header, no_header, read_rows, read_text
 from ivtorch.report.output import claim_folder
 from ivtorch.report.snippets import write_snippet
 from ivtorch.runtime.errors import InputError, require
@@ -73,7 +74,12 @@ def review(table: str | Path, out: str | Path, root: Path | None = None) -> Path
 
 def _read_events(table: Path, root: Path | None) -> list[_Listed]:
     columns = "filename", "onset", "offset", "event_label", "score"
-    scores = {str(row): row["score"] for row in read_table(table, columns)}
+    # Unlike `read_table`, this lets a file's name hold bytes that are not UTF-8.
+    header = find_header(text := read_text(table), set(columns).issubset)
+    if header is None:
+        raise no_header(table, text, f"the columns {', '.join(columns)}")
+    scores = {str(row): row["score"] for row in read_rows(table, text, header)}
+    require(scores, f"{table}: lists no events; a lower --threshold finds more")
     entries = with_sources(read_manifest(table, root)).entries
     return [_listed(entry, scores[entry.row]) for entry in entries]
 
@@ -85,7 +91,8 @@ def _listed(entry: Entry, score: str) -> _Listed:
     try:
         value = float(score)
     except ValueError:
-        raise InputError(f"{entry.row}: the score {score!r} is not a number") from None
+        value = math.nan
+    require(math.isfinite(value), f"{entry.row}: the score {score!r} is not a number")
     # The saved table must hold wherever it is put, and a recording must stay one source.
     path, label = str(entry.path.resolve()), ";".join(entry.labels)
     group = entry.group or ascii(path)[1:-1]
