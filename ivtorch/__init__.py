@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ivtorch.config import Resources as Resources
     from ivtorch.detector import Detector as Detector
     from ivtorch.inference.evaluation import evaluate as evaluate
+    from ivtorch.inference.export import export as export
     from ivtorch.inference.files import detect as detect
     from ivtorch.inference.files import embed as embed
     from ivtorch.inference.files import tag as tag
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from ivtorch.inference.saving import load_extractor as load_extractor
     from ivtorch.inference.saving import save as save
     from ivtorch.inference.season import detect_into as detect_into
+    from ivtorch.report.review import review as review
     from ivtorch.runtime.errors import InputError as InputError
     from ivtorch.training.files import train as train
 
@@ -35,9 +37,11 @@ _HOMES = {
     "detect_into": "inference.season",
     "embed": "inference.files",
     "evaluate": "inference.evaluation",
+    "export": "inference.export",
     "listen": "inference.live",
     "load": "inference.saving",
     "load_extractor": "inference.saving",
+    "review": "report.review",
     "save": "inference.saving",
     "tag": "inference.files",
     "train": "training.files",

@@ -148,6 +148,15 @@ def evaluate(options: Namespace) -> None:
     note(f"Wrote {options.out}")
 
 
+def review(options: Namespace) -> None:
+    note(f"Open {ivtorch.review(options.table, options.out, options.root)}")
+
+
+def export(options: Namespace) -> None:
+    ivtorch.export(_load(options), options.out)
+    note(f"Wrote {options.out}")
+
+
 def score_med(options: Namespace) -> None:
     from ivtorch import med_scoring
 

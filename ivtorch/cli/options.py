@@ -81,6 +81,17 @@ def _evaluate(parser: Parser) -> None:
     parser.add_argument("--false-rate", metavar="N", type=float, help="or its false events an hour")
 
 
+def _review(parser: Parser) -> None:
+    parser.add_argument("table", metavar="TABLE", help="as `detect` or `search` printed it")
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="for the page")
+    parser.add_argument("--root", metavar="DIR", type=Path, help="where the table's paths start")
+
+
+def _export(parser: Parser) -> None:
+    _add_model(parser)
+    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help=".onnx or .pt2")
+
+
 def _score_med(parser: Parser) -> None:
     for name in "--ref", "--trials", "--detections", "--thresholds":
         parser.add_argument(name, metavar="CSV", type=Path, required=True, help="NIST's table")
@@ -125,5 +136,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "detect": ("print each event's onset and offset, as TSV", _detect),
     "embed": ("write each file's i-vector", _embed),
     "evaluate": ("measure a detector on labelled audio", _evaluate),
+    "review": ("make a page for marking events as right or wrong", _review),
+    "export": ("write the tracker as ONNX, to run without PyTorch", _export),
     "score-med": ("print NIST's table for a MED submission", _score_med),
 }
