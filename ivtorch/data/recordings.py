@@ -20,6 +20,7 @@ from ivtorch.data.manifest import (
 )
 from ivtorch.data.memory import list_in_memory, names_files
 from ivtorch.runtime.errors import require
+from ivtorch.runtime.progress import note
 
 Audio = Any
 """A file, a folder or a manifest, or several; or a waveform, or a list or `Dataset` of them."""
@@ -100,9 +101,8 @@ def with_background(
 ) -> Manifest:
     """With more audio that holds none of the labels. A file that it lists stays as it is."""
     listed = {entry.path.resolve() for entry in manifest.entries}
-    more = [
-        e._replace(labels=())
-        for e in list_audio(audio, root, sample_rate, "background")
-        if e.path.resolve() not in listed
-    ]
+    given = list_audio(audio, root, sample_rate, "background")
+    more = [e._replace(labels=()) for e in given if e.path.resolve() not in listed]
+    if len(more) < len(given):
+        note(f"Not taken as background, since the data list them: {len(given) - len(more)} files")
     return Manifest(distinctly_named([*manifest.entries, *with_sources(Manifest(more)).entries]))

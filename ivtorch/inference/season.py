@@ -167,7 +167,7 @@ def _on_each_core(work: Callable[[], None], most: int) -> None:
         return work()
     workers = min(threads, most)
     pool = ThreadPoolExecutor(
-        workers, initializer=torch.set_num_threads, initargs=[threads // workers]
+        workers, initializer=torch.set_num_threads, initargs=(threads // workers,)
     )
     try:
         for running in [pool.submit(work) for _ in range(workers)]:

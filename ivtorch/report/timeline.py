@@ -30,12 +30,14 @@ def plot_pages(
 ) -> None:
     """`plot_timeline` of each two minutes: `a.png`, and then `a.page002.png` and so on."""
     count = max(1, math.ceil(scan.duration / _PAGE_SECONDS - 0.25))
-    pieces, held, size = iter(pieces), [], _PAGE_SECONDS * sample_rate
+    pieces, held, size = iter(pieces), list[Tensor](), _PAGE_SECONDS * sample_rate
     staged = path.with_name(f".{path.name}")
     for page in range(count):
         begin, last = page * _PAGE_SECONDS, page + 1 == count
-        while (last or sum(map(len, held)) < size) and (piece := next(pieces, None)) is not None:
+        for piece in pieces if last or sum(map(len, held)) < size else ():
             held.append(piece)
+            if not last and sum(map(len, held)) >= size:
+                break
         audio = torch.cat(held)
         audio, held = (audio, []) if last else (audio[:size], [audio[size:]])
         end = scan.duration if last else begin + _PAGE_SECONDS

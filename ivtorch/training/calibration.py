@@ -63,7 +63,7 @@ def calibrate_tracker(
     heard = merits.any(1)
     merits -= _PRIOR * np.square(_CANDIDATES - _PRIOR_CENTRE) * heard[:, None]
     own = _CANDIDATES[merits.argmax(1)]
-    shared = _CANDIDATES[merits.sum(0).argmax()] if heard.any() else _PRIOR_CENTRE
+    shared = float(_CANDIDATES[merits.sum(0).argmax()] if heard.any() else _PRIOR_CENTRE)
     trust = np.array(sources) / (np.array(sources) + _SHARED_WEIGHT) * heard
     tracker.thresholds.copy_(torch.from_numpy(shared + (own - shared) * trust))
     figures = chosen.figures(tracker.thresholds.cpu())
