@@ -61,7 +61,7 @@ def calibrate_tracker(
 
     merits = _merits(chosen := timeline(pauses), _FALSE_WEIGHT)
     heard = merits.any(1)
-    merits -= _PRIOR * np.square(_CANDIDATES - _PRIOR_CENTRE) * heard[:, None]
+    merits -= _PRIOR * np.square(_CANDIDATES - _PRIOR_CENTRE) * merits.any(1, keepdims=True)
     own = _CANDIDATES[merits.argmax(1)]
     shared = float(_CANDIDATES[merits.sum(0).argmax()] if heard.any() else _PRIOR_CENTRE)
     trust = np.array(sources) / (np.array(sources) + _SHARED_WEIGHT) * heard
