@@ -63,6 +63,8 @@ class Place:
 
 
 class Candidate(NamedTuple):
+    """A stretch that was kept, with its vector after the metric."""
+
     place: Place
     stretch: Stretch
     vector: Tensor

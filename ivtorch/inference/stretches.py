@@ -21,6 +21,8 @@ _FOREGROUND_WEIGHT = 0.02
 
 
 class Stretch(NamedTuple):
+    """The blocks of a span from `first` up to `end`."""
+
     first: int
     end: int
     gain: float
