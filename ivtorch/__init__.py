@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ivtorch.inference.saving import load as load
     from ivtorch.inference.saving import load_extractor as load_extractor
     from ivtorch.inference.saving import save as save
+    from ivtorch.inference.search import search as search
     from ivtorch.inference.season import detect_into as detect_into
     from ivtorch.report.review import review as review
     from ivtorch.runtime.errors import InputError as InputError
@@ -43,6 +44,7 @@ _HOMES = {
     "load_extractor": "inference.saving",
     "review": "report.review",
     "save": "inference.saving",
+    "search": "inference.search",
     "tag": "inference.files",
     "train": "training.files",
 }

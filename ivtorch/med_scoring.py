@@ -15,7 +15,7 @@ from ivtorch.experiments.nist import (
     read_trials,
 )
 from ivtorch.metrics import Curve
-from ivtorch.metrics.detection import detection_figures
+from ivtorch.metrics.detection import detection_metrics
 from ivtorch.report.text import Cell, print_table
 from ivtorch.runtime import ranks
 from ivtorch.runtime.waveforms import Waveform, load_ahead
@@ -54,7 +54,7 @@ class ScoredTrials:
     ) -> dict[str, dict[str, Tensor]]:
         detected, conditions = self.detected, self.conditions(targets, least_targets)
         return {
-            k: detection_figures(self.scores[m], targets[m], detected[m])
+            k: detection_metrics(self.scores[m], targets[m], detected[m])
             for k, m in conditions.items()
         }
 

@@ -198,3 +198,14 @@ def test_training_and_evaluation_take_a_dataset(class_folders, detector, recordi
         ivtorch.evaluate(trained, rows)
     timed = [(recording, RATE, [(1, 3, "dog"), (7, 9, "bird")])]
     assert ivtorch.evaluate(detector, timed).events.figures["recall"][0][:2].tolist() == [1, 1]
+
+
+def test_the_table_of_a_search_becomes_a_review_page(capsys, class_folders, recording):
+    soundfile.write("site.wav", recording, RATE)
+    examples = sorted((class_folders / "train" / "bird").iterdir())[:3]
+    done = run(capsys, "search", *examples, "--in", "site.wav", "--top", 2, "--label", "wren")
+    best = done.rows("\t")[0]
+    assert (best["event_label"], round(float(best["onset"]))) == ("wren", 7)
+    Path("found.tsv").write_text(done.out)
+    assert run(capsys, "review", "found.tsv", "--out", "page").failure is None
+    assert Path("page/index.html").exists()

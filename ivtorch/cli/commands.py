@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import ivtorch
+from ivtorch.data.clips import Event
 from ivtorch.data.manifest import list_labelled
 from ivtorch.data.recordings import mirrored_names
 from ivtorch.detector import EVENT_PREFIX
@@ -146,6 +147,16 @@ def evaluate(options: Namespace) -> None:
         false_rate=options.false_rate,
     ).print()
     note(f"Wrote {options.out}")
+
+
+def search(options: Namespace) -> None:
+    model = options.model and ivtorch.load_extractor(options.model, options.features)
+    with _going_on() as report:
+        audio = options.examples, options.audio
+        found = ivtorch.search(*audio, options.top, model, options.label, report, options.root)
+        write_rows(sys.stdout, [HEADER], "\t")
+        for path, *event in found:
+            write_rows(sys.stdout, event_rows(path, [Event(*event)]), "\t")
 
 
 def review(options: Namespace) -> None:

@@ -81,6 +81,18 @@ def _evaluate(parser: Parser) -> None:
     parser.add_argument("--false-rate", metavar="N", type=float, help="or its false events an hour")
 
 
+def _search(parser: Parser) -> None:
+    parser.add_argument("examples", metavar="EXAMPLE", nargs="+", help="files, folders or tables")
+    meaning = "the audio to search"
+    parser.add_argument(
+        "--in", dest="audio", metavar="AUDIO", nargs="+", required=True, help=meaning
+    )
+    parser.add_argument("--top", metavar="N", type=int, default=100, help="the most rows")
+    parser.add_argument("--model", metavar="MODEL", type=Path, help="use its extractor")
+    parser.add_argument("--label", metavar="NAME", help="of the rows")
+    _add_shared(parser)
+
+
 def _review(parser: Parser) -> None:
     parser.add_argument("table", metavar="TABLE", help="as `detect` or `search` printed it")
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="for the page")
@@ -136,6 +148,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "detect": ("print each event's onset and offset, as TSV", _detect),
     "embed": ("write each file's i-vector", _embed),
     "evaluate": ("measure a detector on labelled audio", _evaluate),
+    "search": ("find more of a sound from a few examples, as TSV", _search),
     "review": ("make a page for marking events as right or wrong", _review),
     "export": ("write the tracker as ONNX, to run without PyTorch", _export),
     "score-med": ("print NIST's table for a MED submission", _score_med),

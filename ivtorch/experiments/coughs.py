@@ -14,11 +14,11 @@ from ivtorch.data.segments import read_clips
 from ivtorch.data.tables import read_text
 from ivtorch.detector import Detector
 from ivtorch.experiments.detection import (
-    EVENT_FIGURES,
+    EVENT_METRICS,
     DetectionTest,
-    Figures,
+    Metrics,
     Recording,
-    event_figures,
+    event_metrics,
 )
 from ivtorch.experiments.systems import SystemsConfig
 from ivtorch.inference.event_evaluation import known_recordings, true_events
@@ -73,8 +73,8 @@ class CoughTest(DetectionTest):
             )
         ]
 
-    def measure(self, model: Detector | Tracker) -> Figures:
-        return event_figures(model, self.recordings, *EVENT_FIGURES, "false_events_an_hour")
+    def measure(self, model: Detector | Tracker) -> Metrics:
+        return event_metrics(model, self.recordings, *EVENT_METRICS, "false_events_an_hour")
 
 
 def _list_sides(folder: Path) -> list[Manifest]:

@@ -18,7 +18,7 @@ from ivtorch.report.timeline import plot_timeline
 from ivtorch.runtime import ranks
 from ivtorch.runtime.waveforms import Waveform, loaded
 
-Figures = list[dict[str, Tensor]]
+Metrics = list[dict[str, Tensor]]
 """Each is by class `(K,)`, or of all classes."""
 
 
@@ -37,7 +37,7 @@ class DetectionTest(ABC):
     recordings: Sequence[Recording]
 
     @abstractmethod
-    def measure(self, model: Detector | Tracker) -> Figures:
+    def measure(self, model: Detector | Tracker) -> Metrics:
         """At the model's own thresholds."""
 
     def plot_worst(self, model: Detector | Tracker, path: Path) -> None:
@@ -60,9 +60,9 @@ def scan_all(model: Detector | Tracker, recordings: Sequence[Recording]) -> list
     return ranks.shared_list(lambda mine: list(scan_waveforms(model, mine)), waveforms)
 
 
-def event_figures(
+def event_metrics(
     model: Detector | Tracker, recordings: Sequence[Recording], *names: str
-) -> Figures:
+) -> Metrics:
     """Those of `Timeline.figures` that are named, and `psds` if it is."""
     scans = scan_all(model, recordings)
     pairs = zip(scans, recordings, strict=True)
@@ -75,7 +75,7 @@ def event_figures(
     ]
 
 
-EVENT_FIGURES = (
+EVENT_METRICS = (
     *("precision", "recall", "frame_f1", "segment_f1", "overlap_f1", "collar_f1"),
     *("psds", "onset_error", "offset_error"),
 )

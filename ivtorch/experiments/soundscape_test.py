@@ -12,11 +12,11 @@ from ivtorch.data.folders import ClassFile, class_files
 from ivtorch.detector import Detector
 from ivtorch.experiments.bank import Bank, Sound, read_bank
 from ivtorch.experiments.detection import (
-    EVENT_FIGURES,
+    EVENT_METRICS,
     DetectionTest,
-    Figures,
+    Metrics,
     Recording,
-    event_figures,
+    event_metrics,
     scan_all,
 )
 from ivtorch.experiments.esc50 import ESC50Classes
@@ -113,12 +113,12 @@ class SoundscapeTest(DetectionTest):
             name: [maker.pair(pair, x) for _ in range(_PAIRS)] for name, x in pauses.items()
         }
 
-    def measure(self, model: Detector | Tracker) -> Figures:
-        figures = event_figures(model, self.recordings, *EVENT_FIGURES)
-        figures += event_figures(model, self.alone, "false_events_an_hour")
+    def measure(self, model: Detector | Tracker) -> Metrics:
+        figures = event_metrics(model, self.recordings, *EVENT_METRICS)
+        figures += event_metrics(model, self.alone, "false_events_an_hour")
         for kind in sorted({recording.name for recording in self.alone}):
             some = [recording for recording in self.alone if recording.name == kind]
-            (rate,) = event_figures(model, some, "false_events_an_hour")[1].values()
+            (rate,) = event_metrics(model, some, "false_events_an_hour")[1].values()
             figures.append({f"false_events_an_hour_in_{kind}": rate})
         found = torch.tensor(_found(model, self.sustained)).view(len(self.labels), _SUSTAINED, 2)
         for name, values in zip(

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivtorch.metrics.f1 import f1_figures
-from ivtorch.metrics.ranking import ranking_figures
+from ivtorch.metrics.f1 import f1_metrics
+from ivtorch.metrics.ranking import ranking_metrics
 
 _DRAWS, _DRAWS_AT_ONCE = 1000, 50
 
@@ -31,7 +31,7 @@ def bootstrap(
 
     def figures(weights: Tensor) -> dict[str, Tensor]:
         accuracy = {"accuracy": weights @ exact / weights.sum(1)}
-        return f1_figures(weights @ outcomes) | ranking_figures(scores, targets, weights) | accuracy
+        return f1_metrics(weights @ outcomes) | ranking_metrics(scores, targets, weights) | accuracy
 
     source = np.unique(np.asarray(groups), return_inverse=True)[1]
     rng = np.random.default_rng(seed)

@@ -21,10 +21,10 @@ class Detection(Ranking):
 
     def compute(self) -> dict[str, Tensor]:
         scores, targets = (dim_zero_cat(x).cpu().double() for x in (self.scores, self.targets))
-        return detection_figures(scores, targets, scores > self.threshold)
+        return detection_metrics(scores, targets, scores > self.threshold)
 
 
-def detection_figures(scores: Tensor, targets: Tensor, detected: Tensor) -> dict[str, Tensor]:
+def detection_metrics(scores: Tensor, targets: Tensor, detected: Tensor) -> dict[str, Tensor]:
     """`(N,)` each."""
     curve, targets = Curve.of(scores, targets), targets > 0
     kinds = torch.stack([targets, ~targets, detected & ~targets, ~detected & targets])

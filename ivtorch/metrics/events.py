@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ivtorch.metrics.f1 import f1_figures
+from ivtorch.metrics.f1 import f1_metrics
 from ivtorch.metrics.matching import collar_matches, segments, time_counts
 from ivtorch.runtime import ranks
 
@@ -41,7 +41,7 @@ class _TimedF1(Metric):
             self.counts[:, column] += self.counts.new_tensor(outcomes)
 
     def compute(self) -> dict[str, Tensor]:
-        return f1_figures(self.counts.cpu().double())
+        return f1_metrics(self.counts.cpu().double())
 
 
 class SegmentF1(_TimedF1):

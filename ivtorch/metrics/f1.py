@@ -28,10 +28,10 @@ class F1(Metric):
         self.counts += outcome_counts((scores > 0).long(), (targets > 0).long())
 
     def compute(self) -> dict[str, Tensor]:
-        return f1_figures(self.counts.cpu().double())
+        return f1_metrics(self.counts.cpu().double())
 
 
-def f1_figures(counts: Tensor) -> dict[str, Tensor]:
+def f1_metrics(counts: Tensor) -> dict[str, Tensor]:
     """From TP, FP and FN, `(3, ..., K)`."""
     hits, false_alarms, misses = counts
     precision, recall = ratio(hits, hits + false_alarms), ratio(hits, hits + misses)

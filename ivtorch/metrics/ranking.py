@@ -79,10 +79,10 @@ class Ranking(Metric):
 
     def compute(self) -> dict[str, Tensor]:
         states = self.scores, self.targets
-        return ranking_figures(*(dim_zero_cat(x).cpu().view(-1, self.num_classes) for x in states))
+        return ranking_metrics(*(dim_zero_cat(x).cpu().view(-1, self.num_classes) for x in states))
 
 
-def ranking_figures(
+def ranking_metrics(
     scores: Tensor, targets: Tensor, weights: Tensor | None = None
 ) -> dict[str, Tensor]:
     """From scores and targets `(N, K)`, and any weights `(..., N)` of the clips."""

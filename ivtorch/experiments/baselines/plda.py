@@ -12,7 +12,7 @@ from torch import Tensor
 from ivtorch.backends import PLDA
 from ivtorch.data.clips import Clips
 from ivtorch.functional.decisions import fit_thresholds
-from ivtorch.metrics.ranking import ranking_figures
+from ivtorch.metrics.ranking import ranking_metrics
 from ivtorch.models import Extractor
 from ivtorch.models.extraction import clip_ivectors
 from ivtorch.runtime import ranks
@@ -67,7 +67,7 @@ class PLDASystem:
 
         trials = ranks.shared_map(cross_validate, self.config.shrinkages)
         best = np.argmax(
-            [ranking_figures(x, clips.targets)["mean_average_precision"] for x in trials]
+            [ranking_metrics(x, clips.targets)["mean_average_precision"] for x in trials]
         )
         self.thresholds = fit_thresholds(trials[best], clips.targets)
         self.backend = fitted(folds >= 0, self.config.shrinkages[best])
