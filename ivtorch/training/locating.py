@@ -4,7 +4,7 @@ Loudness shows where a clean clip's sound is. In a noisy clip it does not, so a 
 learns from the clip labels which blocks tell the classes apart.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -26,6 +26,9 @@ _SECONDS, _STEP_BLOCKS, _FAR_LONGER = 7200, 2048, 12
 _REACH, _HIDDEN, _RATE, _DROPOUT = 0.56, 64, 1.5e-3, 0.3
 # This much of a clip's mean vector is subtracted, and with it some of its background.
 _CONTRAST = 0.5
+# The contrast also leaves a sound's negative in the rest of its clip, and a head could learn to
+# find that. So it comes in only after this share of the steps, and over as many again.
+_PLAIN_SHARE = 0.25
 # A class is heard where its chance is this share of its best in the clip.
 _HEARD = 0.12
 # A class that is heard in this share of its clips' loud time fills them, and loudness decides.
@@ -54,7 +57,11 @@ class Locator:
 
     def by_head(self, tracker: Tracker, head: nn.Module) -> Located:
         """With the trained locating head."""
-        scores = ranks.shared_list(partial(_contrasted, tracker, head.eval()), self.waveforms)
+
+        def score(vectors: Tensor) -> Tensor:
+            return head.eval()(_contrasted(vectors)[None])[0]
+
+        scores = ranks.shared_list(partial(_through, tracker, score), self.waveforms)
         return self._located([x.float().sigmoid().numpy() for x in scores], tracker.block)
 
     def _loudness(self, waveform: Waveform) -> np.ndarray:
@@ -111,13 +118,19 @@ def _mask(stretches: np.ndarray, steps: int) -> np.ndarray:
 
 
 @torch.no_grad()
-def _contrasted(tracker: Tracker, head: nn.Module, waveforms: Sequence[Waveform]) -> list[Tensor]:
-    """What the head makes of each clip's contrasted block vectors, on the CPU."""
+def _through(
+    tracker: Tracker, head: Callable[[Tensor], Tensor], waveforms: Sequence[Waveform]
+) -> list[Tensor]:
+    """What the head makes of each clip's block vectors, on the CPU."""
 
     def each(*batch: Tensor) -> list[Tensor]:
-        return [head((x - _CONTRAST * x.mean(0))[None])[0].cpu() for x in tracker.vectors(*batch)]
+        return [head(x).cpu() for x in tracker.vectors(*batch)]
 
     return map_batches(each, waveforms, tracker.centre.device)
+
+
+def _contrasted(vectors: Tensor, share: float = 1.0) -> Tensor:
+    return vectors - share * _CONTRAST * vectors.mean(0)
 
 
 def new_locating_head(tracker: Tracker) -> nn.Module:
@@ -141,25 +154,28 @@ def locating_phase(
     """
     sample, device = clips.at_most(_SECONDS, seed), tracker.centre.device
     targets = torch.cat([sample.targets, torch.zeros(len(others), len(clips.labels))]).to(device)
-    contrasted = partial(_contrasted, tracker.eval(), nn.Identity())
-    vectors = [x.to(device) for x in ranks.shared_list(contrasted, [*sample.waveforms, *others])]
+    plain = partial(_through, tracker.eval(), nn.Identity())
+    vectors = [x.to(device) for x in ranks.shared_list(plain, [*sample.waveforms, *others])]
     size = int(np.clip(_STEP_BLOCKS / np.mean([len(clip) for clip in vectors]), 4, 32))
 
     typical = np.median([len(clip) for clip in vectors])
 
-    def chances(clips: list[int]) -> Tensor:
-        batch, lengths = pad([vectors[n] for n in clips])
+    def chances(clips: list[int], contrast: float) -> Tensor:
+        batch, lengths = pad([_contrasted(vectors[n], contrast) for n in clips])
         scores = head(nn.functional.dropout1d(batch.mT, _DROPOUT).mT)
         salience = nn.functional.logsigmoid(scores) / 2
         weights = salience.where(valid_mask(scores, lengths)[..., None], -torch.inf).softmax(1)
         return (weights * scores.sigmoid()).sum(1).clamp(1e-6, 1 - 1e-6)
 
-    def loss(_: int) -> Tensor:
+    def loss(step: int) -> Tensor:
+        contrast = min(1, max(0, (step / steps - _PLAIN_SHARE) / _PLAIN_SHARE))
         chosen = torch.randint(len(vectors), (size,)).tolist()
         # The others are not padded to the length of a far longer clip.
         long = [n for n in chosen if len(vectors[n]) > _FAR_LONGER * typical]
         usual = [n for n in chosen if n not in long]
-        pooled = torch.cat([chances(some) for some in (usual, *([n] for n in long)) if some])
+        pooled = torch.cat(
+            [chances(some, contrast) for some in (usual, *([n] for n in long)) if some]
+        )
         return nn.functional.binary_cross_entropy(pooled, targets[usual + long])
 
     return Phase("locating", steps, head, loss, lambda done: _RATE * min(1, 2 * (1 - done)))
