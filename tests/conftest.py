@@ -20,11 +20,14 @@ from ivtorch.experiments.mixing import plan_mixtures
 from ivtorch.experiments.synthetic import synthetic_bank
 
 ROOT = Path(__file__).parents[1]
+SLOW = ("test_ranks", "test_recipes", "test_training", "test_detection", "test_docs", "test_med")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture run in one worker: those of the model, and each file's."""
+    # The slowest come first, so that neither worker is left with them at the end.
+    items.sort(key=lambda x: ("model_folder" not in x.fixturenames, x.path.stem not in SLOW))
     for item in items:
         group = "model" if "model_folder" in item.fixturenames else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
@@ -142,6 +145,7 @@ def recipe(tmp_path, monkeypatch):
         "model": {"streams": [{"components": 16, "rank": 12}]},
         "training": tiny["training"],
     }
+    tiny["training"]["background"] = False
     small = {"multistream": tiny, "paper": paper, "hmm": {"states": 2, "components": 3, "folds": 2}}
     Path("small.yaml").write_text(yaml.safe_dump(small))
 

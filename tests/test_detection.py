@@ -114,6 +114,8 @@ def test_one_brief_class_is_learnt_from_timed_labels_and_a_background_with_a_str
         (tmp_path / f"{side}.csv").write_text("\n".join(["path,onset,offset,label", *rows]))
     write("site.wav", [12.0])
     config = brief_config(100)
+    config.training.background, config.training.tuning.epoch_clips = False, 4
+    config.training.scenes.seconds = 3.2
     config.model.tracker, config.model.streams = config.model.settled_tracker(), tiny.model.streams
     detector = ivtorch.train(tmp_path / "train.csv", None, config, background=tmp_path / "site.wav")
     figures = ivtorch.evaluate(detector, tmp_path / "test.csv").events.figures

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from forks import run_script
-from helpers import read_csv, relative_error, run
+from helpers import read_csv, relative_error, run, tiny_config
 
 import ivtorch
 
@@ -82,7 +82,7 @@ def test_a_plain_trainer_em_losses_metrics_and_baselines_agree(expected, count, 
 
 def test_train_on_two_devices_prints_once(class_folders, tiny_yaml, tmp_path):
     arguments = ["train", class_folders / "train", "--config", tiny_yaml, "--out", tmp_path / "two"]
-    arguments += ["--trainer.max_epochs", 2]
+    arguments += ["--trainer.max_epochs", 2, "--training.background", "false"]
     options = ["--devices", 2, "--trainer.accelerator", "cpu", "--memory-gb", 0.001]
     # As one SLURM task, which must start the second rank by itself.
     done = call(sys.executable, "-m", "ivtorch", *arguments, *options, env=os.environ | slurm(1)[0])
@@ -91,9 +91,10 @@ def test_train_on_two_devices_prints_once(class_folders, tiny_yaml, tmp_path):
     assert "tuned; keeping" in done.stderr
     assert (done.stdout.count("macro_f1"), done.stderr.count("27 clips")) == (1, 1)
     assert [path.name for path in tmp_path.iterdir()] == ["two"]
+    config = tiny_config("--training.background=false")
     resources = ivtorch.Resources(trainer={"max_epochs": 2})
     one, two = (
-        ivtorch.train(class_folders / "train", None, tiny_yaml, resources=resources),
+        ivtorch.train(class_folders / "train", None, config, resources=resources),
         ivtorch.load(tmp_path / "two"),
     )
     probe = torch.randn(2, 16000)

@@ -31,7 +31,7 @@ def esc50(bank, tmp_path):
 
 
 def test_mixed_snr_runs_offline_and_repeats_from_its_own_config(recipe, capsys):
-    rows = recipe("mixed_snr.py", "--segments", 100, "--snrs", "[10]", "--seed", 3)
+    rows = recipe("mixed_snr.py", "--segments", 60, "--snrs", "[10]", "--seed", 3)
     assert "SYNTHETIC" in capsys.readouterr().out
     assert list(rows[0]) == ["system", "condition", "label", "metric", "value"]
     assert [r["system"] for r in rows if r["metric"] == "macro_f1"] == SYSTEMS

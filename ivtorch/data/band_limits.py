@@ -14,6 +14,7 @@ from torch import Tensor
 from ivtorch.data.bands import Band, of_most, sample_each
 from ivtorch.data.clips import Clips
 from ivtorch.data.textures import fast_size
+from ivtorch.runtime import ranks
 from ivtorch.runtime.progress import note, track
 from ivtorch.runtime.waveforms import Deferred, Waveform, load_ahead, loaded
 
@@ -56,12 +57,12 @@ def share_band_limits(clips: Clips, seed: int) -> Clips:
 
 
 def _measure(clips: Clips, indices: set[int]) -> dict[int, Band | None]:
+    def measure(mine: list[int]) -> list[Band | None]:
+        audio = load_ahead([clips.waveforms[index]] for index in track(mine, "Band limits"))
+        return [Band.of(samples.numpy(force=True), clips.sample_rate) for (samples,) in audio]
+
     order = sorted(indices)
-    audio = load_ahead([clips.waveforms[index]] for index in order)
-    return {
-        index: Band.of(samples.numpy(force=True), clips.sample_rate)
-        for index, (samples,) in zip(track(order, "Band limits"), audio, strict=True)
-    }
+    return dict(zip(order, ranks.shared_list(measure, order), strict=True))
 
 
 def _changed(waveform: Waveform, *change: float) -> Waveform:
