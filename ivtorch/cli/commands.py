@@ -155,8 +155,8 @@ def search(options: Namespace) -> None:
         audio = options.examples, options.audio
         found = ivtorch.search(*audio, options.top, model, options.label, report, options.root)
         write_rows(sys.stdout, [HEADER], "\t")
-        for path, *event in found:
-            write_rows(sys.stdout, event_rows(path, [Event(*event)]), "\t")
+        for path, onset, offset, label, score in found:
+            write_rows(sys.stdout, event_rows(path, [Event(onset, offset, label, score)]), "\t")
 
 
 def review(options: Namespace) -> None:

@@ -145,7 +145,7 @@ def laid_into(
         layer = layers.excerpt(*layers.draw(rng, name), _SOUND_SECONDS, rng)
         samples = layer.samples[: size - 2 * margin]
         onset = rng.integers(margin, size - margin - len(samples) + 1)
-        mixture = _background(backgrounds[rng.integers(len(backgrounds))].numpy(), size, rng)
+        mixture = _background(backgrounds[int(rng.integers(len(backgrounds)))].numpy(), size, rng)
         mixture[onset:][: len(samples)] += samples * 10 ** (rng.uniform(*_DECIBELS) / 20)
         timed = shifted(layer.events, onset / rate, _SCENE_SECONDS)
         yield Scene(torch.from_numpy(at_level(mixture, -26)), timed)

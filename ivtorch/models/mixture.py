@@ -90,8 +90,8 @@ class Mixture(nn.Module):
         means, squares = (moments[..., 1:] / counts).chunk(2, -1)
         log_variances = (squares - means.square()).clamp(min=self.variance_floor).log()
         starved = counts < self.min_count
-        means = torch.where(starved, self.locations.to(means), means)
-        log_variances = torch.where(starved, self.log_variances.to(means), log_variances)
+        means = torch.where(starved, as_float64(self.locations), means)
+        log_variances = torch.where(starved, as_float64(self.log_variances), log_variances)
 
         # The k-th lightest component, if starved, takes half of the k-th heaviest.
         order = counts.argsort(dim=-2, stable=True)
