@@ -8,8 +8,9 @@ from typing import Any, Literal, get_args, get_type_hints
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.plugins import class_path
 
-MEMORY_GB, USUAL_RATE = 0.75, 16000
+MEMORY_GB, USUAL_RATE, USUAL_FRAME_RATE = 0.75, 16000, 100
 MFCC, PATCHES = "ivtorch.features.MFCC", "ivtorch.features.Patches"
+PRECOMPUTED, PRETRAINED = "ivtorch.features.Precomputed", "ivtorch.features.Pretrained"
 
 
 def _require_positive(config: object, *names: str) -> None:
@@ -64,6 +65,11 @@ class StreamConfig:
         require(0 <= self.damping <= 1, "damping must lie between 0 and 1")
         require(self.order == 1 or not self.update_variances, "update_variances needs order 1")
 
+    def uses(self, features: str) -> bool:
+        """Whether it has these built-in features, by whichever of their paths."""
+        package, name = self.features.partition(".")[0], self.features.rpartition(".")[2]
+        return f"{package}.features.{name}" == features
+
 
 def _patch(*shape: float) -> dict[str, float]:
     names = ("height", "band_step", "duration", "time_step", "band_terms", "time_terms")
@@ -114,7 +120,7 @@ class TrackerConfig:
 
     Args:
         streams: By default, five that are made for this; or, if the model's streams were changed,
-            a second set of those.
+            a second set of those, but for pretrained encoders.
         block: Seconds from one score to the next.
         head: Class path of the frame head.
         head_args: For its constructor, beside `in_features` and `num_classes`.
@@ -174,10 +180,14 @@ class ModelConfig:
         _require_positive(self, "window", "eta")
         require(0.005 <= self.window_hop <= 3600, "window_hop must be 0.005 to 3,600 seconds")
         require(
-            4000 <= (self.sample_rate or USUAL_RATE) <= 384_000,
+            self.frame_dim or 4000 <= (self.sample_rate or USUAL_RATE) <= 384_000,
             "sample_rate must be 4,000 to 384,000 Hz",
         )
         require(self.streams, "a model needs at least one stream")
+        require(
+            len({stream.uses(PRECOMPUTED) for stream in self.streams}) == 1,
+            "a model takes either audio or precomputed frames, so its streams cannot mix them",
+        )
         require(0 <= self.words <= 8192, "words must be 0 to 8,192")
         require(self.window or not self.words, "words are kinds of window, so they need a window")
         shortened = any(stream.feature_args.get("drop_repeats") for stream in self.streams)
@@ -185,16 +195,35 @@ class ModelConfig:
         hops = (self.window or self.window_hop) / self.window_hop
         require(abs(hops - round(hops)) < 1e-6, "window must be a whole number of window_hops")
 
+    @property
+    def frame_dim(self) -> int:
+        """The values in a frame if the model takes precomputed frames; 0 if it takes audio."""
+        dims = (x.feature_args.get("dim", 0) for x in self.streams if x.uses(PRECOMPUTED))
+        return next(dims, 0)
+
     def with_rate(self) -> "ModelConfig":
         """With the usual sample rate, if none was chosen."""
-        return replace(self, sample_rate=self.sample_rate or USUAL_RATE)
+        usual = self.frame_dim * USUAL_FRAME_RATE or USUAL_RATE
+        return replace(self, sample_rate=self.sample_rate or usual)
+
+    def for_frames(self, dim: int, frame_rate: int = USUAL_FRAME_RATE) -> "ModelConfig":
+        """This model for precomputed frames. One stream takes the place of the default ones."""
+        require(0 < frame_rate <= 10_000, "the frame rate must be 1 to 10,000 a second")
+        one = StreamConfig(components=64, rank=min(128, 32 * dim), order=2, damping=0.5)
+        streams = [
+            replace(stream, features=PRECOMPUTED, feature_args={"dim": dim})
+            for stream in ([one] if self.streams == _default_streams() else self.streams)
+        ]
+        return replace(self, sample_rate=dim * frame_rate, streams=streams, trim_padding=False)
 
     def settled_tracker(self) -> TrackerConfig | None:
         """The tracker that this model has, with its streams named."""
-        if self.tracker is None or self.window is None:
+        # It learns from scenes that are mixed as audio, each of which is heard only once.
+        if self.tracker is None or self.window is None or self.frame_dim:
             return None
-        usual = self.streams == _default_streams()
-        streams = self.tracker.streams or (_tracking_streams() if usual else self.streams)
+        own = [stream for stream in self.streams if not stream.uses(PRETRAINED)]
+        usual = not own or own == _default_streams()
+        streams = self.tracker.streams or (_tracking_streams() if usual else own)
         return replace(self.tracker, streams=streams)
 
 

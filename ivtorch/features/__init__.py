@@ -3,5 +3,6 @@
 from ivtorch.features.mel import LogMel, MelFeatures
 from ivtorch.features.mfcc import MFCC
 from ivtorch.features.patches import Patches
+from ivtorch.features.precomputed import Precomputed
 
-__all__ = ["MFCC", "LogMel", "MelFeatures", "Patches"]
+__all__ = ["MFCC", "LogMel", "MelFeatures", "Patches", "Precomputed"]

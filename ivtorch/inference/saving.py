@@ -27,6 +27,7 @@ FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 # The filters are built from the config, so the weights vouch for its rate.
 _RATE = "sample_rate"
+_EXTRACTOR = "extractor."
 
 _DAMAGE = (
     AttributeError,
@@ -59,21 +60,23 @@ def require_free(folder: Path) -> None:
     require(parent.is_dir() and os.access(parent, os.W_OK), f"{folder}: cannot write in {parent}")
 
 
-def save(detector: Detector, folder: str | Path) -> None:
+def save(model: Detector | Extractor, folder: str | Path) -> None:
     """Write a new model folder. It appears whole or not at all, and replaces nothing."""
     require_free(Path(folder))
     folder = Path(folder).resolve()
-    state = {name: x.cpu().contiguous().clone() for name, x in detector.state_dict().items()}
-    thresholds = {key: state.pop(name).tolist() for key, name in _editable(detector).items()}
-    weights = safetensors.torch.save(state | {_RATE: torch.tensor(detector.config.sample_rate)})
-    description = {
-        "format_version": FORMAT_VERSION,
-        "labels": detector.labels,
-        **thresholds,
-        "validation": detector.validation,
-        "weights_sha256": hashlib.sha256(weights).hexdigest(),
-        "model": asdict(detector.config),
-    }
+    require(
+        isinstance(model, Detector | Extractor),
+        f"only a Detector or an Extractor can be saved, not a {type(model).__name__}",
+    )
+    tensors = model.state_dict(prefix="" if isinstance(model, Detector) else _EXTRACTOR)
+    state = {name: x.cpu().contiguous().clone() for name, x in tensors.items()}
+    description: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    if isinstance(model, Detector):
+        thresholds = {key: state.pop(name).tolist() for key, name in _editable(model).items()}
+        description |= {"labels": model.labels, **thresholds, "validation": model.validation}
+    weights = safetensors.torch.save(state | {_RATE: torch.tensor(model.config.sample_rate)})
+    description["weights_sha256"] = hashlib.sha256(weights).hexdigest()
+    description["model"] = asdict(model.config)
     text = json.dumps(description, indent=2, ensure_ascii=False) + "\n"
     staged = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     staged.mkdir(parents=True)
@@ -103,6 +106,11 @@ def load(
     """
     features = list(features)
     with _opened(Path(folder), features) as (saved, config, state):
+        require(
+            "labels" in saved or any(not name.startswith(_EXTRACTOR) for name in state),
+            "holds an extractor, which knows no labels. It serves `embed`, `search --model` and "
+            "`train --extractor`, and `ivtorch.load_extractor` opens it",
+        )
         config = replace(config, backend=_trusted(config.backend, backend, "backend"))
         # Format 1 has no tracker.
         if tracker := saved["model"].get("tracker"):
@@ -121,10 +129,11 @@ def load(
 
 
 def load_extractor(folder: str | Path, features: Iterable[str | type] = ()) -> Extractor:
-    """A saved detector's extractor alone, which needs no back-end class."""
+    """A saved extractor, or that of a saved detector, which then needs no back-end class."""
     with _opened(Path(folder), features) as (_, config, state):
         extractor = Extractor(config)
-        extractor.load_state_dict({k: state[f"extractor.{k}"] for k in extractor.state_dict()})
+        own = {name: x for name, x in state.items() if name.startswith(_EXTRACTOR)}
+        extractor.load_state_dict({name.removeprefix(_EXTRACTOR): x for name, x in own.items()})
     return extractor.eval()
 
 
