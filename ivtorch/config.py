@@ -188,6 +188,7 @@ class ModelConfig:
             len({stream.uses(PRECOMPUTED) for stream in self.streams}) == 1,
             "a model takes either audio or precomputed frames, so its streams cannot mix them",
         )
+        self.trim_padding = self.trim_padding and not self.frame_dim
         require(0 <= self.words <= 8192, "words must be 0 to 8,192")
         require(self.window or not self.words, "words are kinds of window, so they need a window")
         shortened = any(stream.feature_args.get("drop_repeats") for stream in self.streams)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ivtorch.config import ModelConfig
 from ivtorch.data.clips import Clips
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
@@ -26,11 +27,12 @@ class Batch:
     """`(B, K)`."""
 
     @staticmethod
-    def of(batch: Any, classes: int) -> "Batch":
+    def of(batch: Any, classes: int, frame_dim: int = 0) -> "Batch":
         """From `waveforms`, `(waveforms, targets)` or `(waveforms, targets, lengths)`.
 
         Waveforms are a list of clips, or a tensor `(B, S)` or `(B, 1, S)` in which, without
         lengths, trailing zeros are padding. Targets are 0/1 rows `(B, K)` or class numbers `(B,)`.
+        Precomputed frames of `frame_dim` values stay whole.
         """
         fields = [batch] if isinstance(batch, Tensor) else batch
         require(
@@ -42,7 +44,8 @@ class Batch:
         padded = isinstance(waveforms, Tensor)
         clips = [x if isinstance(x, Deferred) else _mono(x) for x in waveforms]
         if padded or lengths is not None:
-            lengths = map(_unpadded_length, clips) if lengths is None else lengths
+            if lengths is None:
+                lengths = [_unpadded_length(clip, frame_dim or 1) for clip in clips]
             clips = [x[:n] for x, n in zip(clips, lengths, strict=True)]  # type: ignore[index]
         return Batch(clips, None if targets is None else _rows(targets, len(clips), classes))
 
@@ -63,8 +66,9 @@ def _mono(waveform: Any) -> Tensor:
     return samples.flatten().float().cpu()
 
 
-def _unpadded_length(clip: Any) -> int:
-    return len(np.trim_zeros(clip.numpy(force=True), "b")) or len(clip)
+def _unpadded_length(clip: Any, unit: int) -> int:
+    length = len(np.trim_zeros(clip.numpy(force=True), "b")) or len(clip)
+    return length + -length % unit
 
 
 def _rows(targets: Any, clips: int, classes: int) -> Tensor:
@@ -82,7 +86,7 @@ def _rows(targets: Any, clips: int, classes: int) -> Tensor:
 
 
 def read_loader(
-    batches: Iterable[Any], labels: Sequence[str], sample_rate: int, memory: float
+    batches: Iterable[Any], labels: Sequence[str], model: ModelConfig, memory: float
 ) -> tuple[Clips, int]:
     """One pass over every rank's loader: its clips, and how many batches it has.
 
@@ -92,8 +96,8 @@ def read_loader(
     kept: dict[str, tuple[Tensor, Tensor]] = {}
     keys: list[str] = []
     room, count = memory / ranks.count(), 0
-    for batch in (Batch.of(x, len(labels)) for x in track(batches, "Reading the loader")):
-        count += 1
+    for given in track(batches, "Reading the loader"):
+        batch, count = Batch.of(given, len(labels), model.frame_dim), count + 1
         for waveform, targets in zip(batch.waveforms, batch.labelled(), strict=True):
             samples = _mono(waveform).detach().clone()
             require(samples.isfinite().all(), "the loader gives NaN or infinite samples")
@@ -106,4 +110,5 @@ def read_loader(
     everyone = {key: clip for share in shares for key, clip in share.items()}
     clips = [everyone[key] for key in sorted(everyone)]
     targets = torch.cat([torch.zeros(0, len(labels)), *(rows[None] for _, rows in clips)])
-    return Clips([samples for samples, _ in clips], targets, labels, sample_rate), min(counts)
+    waveforms = [samples for samples, _ in clips]
+    return Clips(waveforms, targets, labels, model.sample_rate), min(counts)

@@ -15,7 +15,7 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from ivtorch.config import TrainingConfig
+from ivtorch.config import AugmentationConfig, ModelConfig, TrainingConfig
 from ivtorch.data.alike import merge_alike
 from ivtorch.data.augmentation import augment, noise_clip
 from ivtorch.data.band_limits import share_band_limits
@@ -31,6 +31,7 @@ from ivtorch.runtime.waveforms import Waveform, loaded
 
 # One training clip in so many is steady noise, so that tuned heads still know "no event".
 _CLIPS_A_NOISE = 32
+_UNVARIED = AugmentationConfig(shift=False, speed=0, gain_db=0, sums=0)
 
 
 @dataclass(frozen=True)
@@ -89,11 +90,20 @@ class ClipDataModule(LightningDataModule):
         self.config, self.seed, self.unlabelled = config or TrainingConfig(), seed, unlabelled
         self._given, self._validation, self._test, self._trim = clips, validation, test, trim
         self._merges_alike = merge_alike and not validation
+        self._is_audio = True
+
+    def serve(self, model: ModelConfig) -> None:
+        """Leave out what does not suit this model: precomputed frames are taken as they are."""
+        if self._is_audio == bool(model.frame_dim):
+            self._is_audio = not model.frame_dim
+            for name in "clips", "split":
+                vars(self).pop(name, None)
 
     @cached_property
     def clips(self) -> Clips:
         """As training hears them. They are worked out on first use, when the ranks are running."""
-        return share_band_limits(self._trimmed(self._given), self.seed)
+        clips = self._trimmed(self._given)
+        return share_band_limits(clips, self.seed) if self._is_audio else clips
 
     @cached_property
     def split(self) -> Split:
@@ -104,7 +114,7 @@ class ClipDataModule(LightningDataModule):
         return Split(training, validation, self.unlabelled)
 
     def _trimmed(self, clips: Clips) -> Clips:
-        return trim_padding(clips) if self._trim else clips
+        return trim_padding(clips) if self._trim and self._is_audio else clips
 
     def use_groups(self, groups: Sequence[str] | None) -> None:
         """Split the clips by these sources from now on."""
@@ -124,7 +134,11 @@ class ClipDataModule(LightningDataModule):
             self.use_groups(groups)
 
     def train_dataloader(self) -> DataLoader:
-        batches = _AugmentedBatches(self.split.training, self.config, self.seed)
+        config = self.config
+        if not self._is_audio:
+            tuning = replace(config.tuning, augmentation=_UNVARIED)
+            config = replace(config, background=False, tuning=tuning)
+        batches = _AugmentedBatches(self.split.training, config, self.seed)
         workers = 0 if batches.lazy else self.config.workers
         return loader(batches, _Numbers(batches.in_an_epoch), workers, self._on_gpu)
 

@@ -37,7 +37,10 @@ class EvaluatingModule(PhasedModule):
         return self.detector(waveforms, lengths)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        return batch if isinstance(batch, Step) else Batch.of(batch, len(self.detector.labels))
+        return batch if isinstance(batch, Step) else self.as_batch(batch)
+
+    def as_batch(self, batch: Any) -> Batch:
+        return Batch.of(batch, len(self.detector.labels), self.detector.config.frame_dim)
 
     def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
         """Audio is moved once it is padded, and targets with the scores."""

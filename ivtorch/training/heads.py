@@ -63,12 +63,17 @@ class HeadTraining:
         seconds = config.backend_windows * (model.window_hop if model.window else math.inf)
         training = split.training.at_most(seconds, self.seed)
         validation = split.validation.at_most(seconds / 4, self.seed)
-        noise = config.background and background_clips(training, split.span, self.seed)
-        background = self._embed(noise.at_most(seconds / 4, self.seed)) if noise else None
-        if training.targets.all(0).any():
-            background = self._embed(counterexamples(training, self.seed)).plus(background)
+        background = None if model.frame_dim else self._made_up(training, split.span, seconds / 4)
         held_out = self._embed(validation) if len(validation) else None
         return Cached(self._embed(training).plus(background), held_out, validation)
+
+    def _made_up(self, training: Clips, span: float, seconds: float) -> Examples | None:
+        """Steady noise, and other sounds if some label is on every clip."""
+        noise = self.config.background and background_clips(training, span, self.seed)
+        background = self._embed(noise.at_most(seconds, self.seed)) if noise else None
+        if training.targets.all(0).any():
+            return self._embed(counterexamples(training, self.seed)).plus(background)
+        return background
 
     def _embed(self, clips: Clips) -> Examples:
         embeddings = embed_clips(self.detector.extractor.eval(), clips.waveforms)

@@ -90,6 +90,8 @@ class DetectorModule(EvaluatingModule):
     def setup(self, stage: str) -> None:
         trainer = self.trainer
         require_full_weights(trainer)
+        if self._data:
+            self._data.serve(self.detector.config)
         if stage != "fit":
             return
         require(
@@ -178,10 +180,10 @@ class DetectorModule(EvaluatingModule):
 
     def _read_data(self) -> int:
         """Set the split. Returns how many batches a plain loader has."""
-        rate, labels = self.detector.config.sample_rate, self.detector.labels
+        model, labels = self.detector.config, self.detector.labels
         if data := self._data:
             require(
-                (data.clips.sample_rate, list(data.clips.labels)) == (rate, labels),
+                (data.clips.sample_rate, list(data.clips.labels)) == (model.sample_rate, labels),
                 "the clips must have the detector's sample rate and labels",
             )
             self.split = data.split
@@ -190,8 +192,8 @@ class DetectorModule(EvaluatingModule):
         require(len(loaders) == 1, "fit needs one loader of training clips, or a ClipDataModule")
         held_out = chain(*given_loaders(self.trainer, RunningStage.VALIDATING))
         with seeded(self.seed):
-            training, length = read_loader(loaders[0], labels, rate, self.workspace.memory)
-            validation, _ = read_loader(held_out, labels, rate, self.workspace.memory / 4)
+            training, length = read_loader(loaders[0], labels, model, self.workspace.memory)
+            validation, _ = read_loader(held_out, labels, model, self.workspace.memory / 4)
         require(len(training) > 1, "training needs at least two clips")
         self.split = Split(training, validation)
         return length
@@ -219,6 +221,8 @@ class DetectorModule(EvaluatingModule):
         self.split, tracker = (self._data or self).split, self.detector.tracker
         if not len(self.split.validation):
             note("No validation set: the thresholds keep their defaults")
+        if self.detector.config.frame_dim and self.split.training.targets.all(0).any():
+            note("A label is on every clip, and will be found in any frames: add clips without it")
         self.tracking = None
         if tracker and any(parameter.requires_grad for parameter in tracker.parameters()):
             self.tracking = TrackerTraining(tracker, self.split, self.objective, self.seed)
@@ -250,7 +254,7 @@ class DetectorModule(EvaluatingModule):
     def _clips_from(self, batches: Any, length: int, first: int) -> Iterator[Batch | None]:
         source = endless(batches, length, first, self.seed)
         while True:
-            yield Batch.of(next(source), len(self.detector.labels)) if self.tunes_clips else None
+            yield self.as_batch(next(source)) if self.tunes_clips else None
 
     def _scenes_from(self, first: int) -> Iterator[Sequence[Scene]]:
         if self.tracking:
