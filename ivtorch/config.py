@@ -48,6 +48,8 @@ class StreamConfig:
         order: 1 models how a clip shifts the UBM's means; 2, its variances as well.
         damping: Each component's statistics are divided by (count + 1) to this power.
         update_variances: Whether EM fits the matrix's residual variances; needs order 1.
+        vad: Whether quiet frames are left out of the UBM and of all statistics.
+        vad_db: A frame is quiet if it lies this many decibels below its clip's mean power.
     """
 
     features: str = MFCC
@@ -57,6 +59,8 @@ class StreamConfig:
     order: Literal[1, 2] = 1
     damping: float = 0.0
     update_variances: bool = False
+    vad: bool = False
+    vad_db: float = 20.0
 
     def __post_init__(self) -> None:
         self.features = class_path(self.features)
@@ -64,6 +68,13 @@ class StreamConfig:
         require(0 < self.rank <= 2048, "rank must be 1 to 2,048")
         require(0 <= self.damping <= 1, "damping must lie between 0 and 1")
         require(self.order == 1 or not self.update_variances, "update_variances needs order 1")
+        require(0 <= self.vad_db <= 120, "vad_db must be 0 to 120")
+        if self.vad:
+            require(not self.uses(PRECOMPUTED), "vad needs audio: drop precomputed frames yourself")
+            require(
+                not self.feature_args.get("drop_repeats"),
+                "drop_repeats would shift the frames against the vad's mask",
+            )
 
     def uses(self, features: str) -> bool:
         """Whether it has these built-in features, by whichever of their paths."""
@@ -189,6 +200,10 @@ class ModelConfig:
             "a model takes either audio or precomputed frames, so its streams cannot mix them",
         )
         self.trim_padding = self.trim_padding and not self.frame_dim
+        require(
+            not any(stream.vad for stream in (self.tracker and self.tracker.streams) or ()),
+            "the tracker scores every moment, so its streams cannot have vad",
+        )
         require(0 <= self.words <= 8192, "words must be 0 to 8,192")
         require(self.window or not self.words, "words are kinds of window, so they need a window")
         shortened = any(stream.feature_args.get("drop_repeats") for stream in self.streams)
@@ -222,7 +237,7 @@ class ModelConfig:
         # It learns from scenes that are mixed as audio, each of which is heard only once.
         if self.tracker is None or self.window is None or self.frame_dim:
             return None
-        own = [stream for stream in self.streams if not stream.uses(PRETRAINED)]
+        own = [replace(stream, vad=False) for stream in self.streams if not stream.uses(PRETRAINED)]
         usual = not own or own == _default_streams()
         streams = self.tracker.streams or (_tracking_streams() if usual else own)
         return replace(self.tracker, streams=streams)

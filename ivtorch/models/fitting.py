@@ -174,8 +174,13 @@ def _frames(
     lengths: Tensor,
 ) -> Parts:
     kept = []
-    for features, counts in extractor.features(padded, lengths):
-        rows = _draw(torch.arange(len(clips)) * features.shape[1], counts, clips, most, seed)
+    pairs = zip(extractor, extractor.features(padded, lengths), strict=True)
+    for stream, (features, counts) in pairs:
+        if (mask := stream.mask(padded, lengths, features, counts)) is None:
+            rows = _draw(torch.arange(len(clips)) * features.shape[1], counts, clips, most, seed)
+        else:
+            active, sizes = mask.flatten().nonzero()[:, 0], mask.sum(1)
+            rows = active[_draw(starts_of(sizes), sizes, clips, most, seed)]
         kept.append((features.flatten(0, 1).index_select(0, rows.to(features.device)),))
     return kept
 

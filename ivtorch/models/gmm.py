@@ -65,11 +65,21 @@ class GMM(EMModel[Tensor]):
         return product(expanded, self.mixture.coefficients().T * LN2).logsumexp(-1)
 
     def statistics(
-        self, features: Tensor, lengths: Tensor, runs: Runs | None = None, order: int = 1
+        self,
+        features: Tensor,
+        lengths: Tensor,
+        runs: Runs | None = None,
+        order: int = 1,
+        mask: Tensor | None = None,
     ) -> Statistics:
-        """Of each clip in `(B, T, D)`, or else of each of the runs. Order 2 adds the squares."""
+        """Of each clip in `(B, T, D)`, or else of each of the runs. Order 2 adds the squares.
+
+        With a mask `(B, T)`, only the frames in it count.
+        """
         runs = runs or Runs.whole((lengths - 1) // _LONGEST_BLOCK + 1)
         frames, real = cut_blocks(self.mixture.standardise(features), lengths, runs.blocks)
+        if mask is not None:
+            real = real & cut_blocks(mask[..., None], lengths, runs.blocks)[0][..., 0]
         moments = runs.sum(block_moments(frames, real, self.mixture.coefficients(), order))
         dim = features.shape[-1]
         counts, first, second = moments.split([1, dim, (order - 1) * dim], 1)

@@ -9,6 +9,7 @@ from ivtorch.functional.gaussians import LN2, expand
 from ivtorch.functional.product import product
 from ivtorch.functional.projection import projected_moments
 from ivtorch.models.gmm import GMM, Statistics
+from ivtorch.models.vad import active_frames
 from ivtorch.models.variability import TotalVariability
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.plugins import construct
@@ -22,7 +23,7 @@ class Stream(nn.Module):
 
     def __init__(self, config: StreamConfig, sample_rate: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.sample_rate = config, sample_rate
         self.features = construct(config.features, sample_rate=sample_rate, **config.feature_args)
         self.dim = dim = _feature_dim(self.features, sample_rate)
         self.ubm = GMM(config.components, dim)
@@ -35,18 +36,42 @@ class Stream(nn.Module):
         return self.variability.matrix.device
 
     def frames(self, waveforms: Tensor, lengths: Tensor) -> list[Tensor]:
-        """Each clip's features `(T, D)`, without padding."""
+        """Each clip's features `(T, D)`, without padding or quiet frames, unless all are quiet."""
         features, counts = self.features(waveforms, lengths)
-        return [clip[:count] for clip, count in zip(features, counts.tolist(), strict=True)]
+        clips = [clip[:count] for clip, count in zip(features, counts.tolist(), strict=True)]
+        if (mask := self.mask(waveforms, lengths, features, counts)) is None:
+            return clips
+        pairs = zip(clips, mask, strict=True)
+        return [clip[kept[: len(clip)]] if kept.any() else clip for clip, kept in pairs]
+
+    def mask(
+        self, waveforms: Tensor, lengths: Tensor, features: Tensor, counts: Tensor
+    ) -> Tensor | None:
+        """`(B, T)`: the frames that count, among the waveforms' features. None without `vad`."""
+        if not self.config.vad:
+            return None
+        audio, range_db = (waveforms, lengths), self.config.vad_db
+        return active_frames(self.features, audio, (features, counts), self.sample_rate, range_db)
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
         """`(B, S)` → `(B, R)`."""
-        return self.variability(self.observe(self.align(*self.features(waveforms, lengths))))
+        return self.variability(self.observe(self.statistics(waveforms, lengths)))
 
-    def align(self, features: Tensor, lengths: Tensor, runs: Runs | None = None) -> Statistics:
+    def statistics(self, waveforms: Tensor, lengths: Tensor) -> Statistics:
+        """Of each clip in `(B, S)`."""
+        features = self.features(waveforms, lengths)
+        return self.align(*features, None, self.mask(waveforms, lengths, *features))
+
+    def align(
+        self,
+        features: Tensor,
+        lengths: Tensor,
+        runs: Runs | None = None,
+        mask: Tensor | None = None,
+    ) -> Statistics:
         """The UBM's statistics, of the order that this stream needs."""
         order = 2 if self.config.update_variances else self.config.order
-        return self.ubm.statistics(features.to(self.ubm.mixture.centre), lengths, runs, order)
+        return self.ubm.statistics(features.to(self.ubm.mixture.centre), lengths, runs, order, mask)
 
     def observe(self, statistics: Statistics) -> Statistics:
         """What the matrix explains.
