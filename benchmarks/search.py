@@ -27,8 +27,8 @@ from torch.nn.functional import normalize
 from trackers import CONFIGS, YAMNet
 
 from ivtorch.data.clips import Clips
+from ivtorch.data.entries import Entry
 from ivtorch.data.examples import sample_audio
-from ivtorch.data.manifest import Entry
 from ivtorch.data.recordings import list_audio
 from ivtorch.experiments.detection import Recording
 from ivtorch.experiments.run import recipe_config

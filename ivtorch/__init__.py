@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ivtorch.inference.season import detect_into as detect_into
     from ivtorch.report.review import review as review
     from ivtorch.runtime.errors import InputError as InputError
+    from ivtorch.training.extractors import fit_extractor as fit_extractor
     from ivtorch.training.files import train as train
 
 _HOMES = {
@@ -39,6 +40,7 @@ _HOMES = {
     "embed": "inference.files",
     "evaluate": "inference.evaluation",
     "export": "inference.export",
+    "fit_extractor": "training.extractors",
     "listen": "inference.live",
     "load": "inference.saving",
     "load_extractor": "inference.saving",

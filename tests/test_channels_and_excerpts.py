@@ -16,8 +16,9 @@ import ivtorch
 from ivtorch import cli
 from ivtorch.data import audio
 from ivtorch.data.audio import InMemory, read_audio
+from ivtorch.data.entries import Entry
 from ivtorch.data.holding import AudioHolder
-from ivtorch.data.manifest import Entry, Manifest
+from ivtorch.data.manifest import Manifest
 from ivtorch.data.mono import to_mono
 from ivtorch.data.pieces import stream_each
 from ivtorch.data.segments import read_clips

@@ -12,7 +12,8 @@ from ivtorch.data.augmentation import background_clips
 from ivtorch.data.band_limits import share_band_limits
 from ivtorch.data.bands import Band
 from ivtorch.data.clips import Clips
-from ivtorch.data.manifest import Entry, Manifest, list_labelled
+from ivtorch.data.entries import Entry
+from ivtorch.data.manifest import Manifest, list_labelled
 from ivtorch.data.sample_rate import choose_sample_rate
 from ivtorch.data.silence import trim_padding, without_padding
 from ivtorch.inference.scanning import tag_waveforms

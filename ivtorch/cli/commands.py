@@ -46,6 +46,7 @@ def train(options: Namespace) -> None:
         root=options.root,
         timing=options.timing,
         resources=options.resources,
+        frame_rate=options.frame_rate,
     )
     figures = detector.validation.items()
     of_clips = [row for row in figures if not row[0].startswith(EVENT_PREFIX)]
@@ -61,6 +62,21 @@ def train(options: Namespace) -> None:
         print_table("Events in validation scenes", ["metric", "value"], of_events)
     if figures:
         note("These clips also chose the thresholds and the epoch; `evaluate` measures fresh ones")
+    note(f"Saved {options.out}")
+
+
+def fit_extractor(options: Namespace) -> None:
+    require(options.audio, "name the audio, as in: ivtorch fit-extractor recordings --out model")
+    ivtorch.fit_extractor(
+        options.audio,
+        options.out,
+        options.settings,
+        options.seed,
+        skip_bad=options.skip_bad,
+        root=options.root,
+        resources=options.resources,
+        frame_rate=options.frame_rate,
+    )
     note(f"Saved {options.out}")
 
 
@@ -91,7 +107,8 @@ def detect(options: Namespace) -> None:
                 table = ivtorch.detect_into(detector.to(device), options.audio, *arguments)
             return note(f"Wrote {table}")
         require(not options.devices, "several devices need a folder for the results: give --out")
-        names = mirrored_names(options.audio, options.root) if companions.files("") else {}
+        dim = detector.config.frame_dim
+        names = mirrored_names(options.audio, options.root, dim) if companions.files("") else {}
         companions.claim(names.values())
         results = ivtorch.detect(detector, options.audio, report, options.root, thresholds)
         write_rows(sys.stdout, [HEADER], "\t")
@@ -129,7 +146,8 @@ def embed(options: Namespace) -> None:
     extractor = ivtorch.load_extractor(options.model, options.features).to(_device(options))
     claim_vector_file(options.out)
     with _going_on() as report:
-        if vectors := ivtorch.embed(extractor, options.audio, report, options.root):
+        sliding = {"window": options.window, "hop": options.hop}
+        if vectors := ivtorch.embed(extractor, options.audio, report, options.root, **sliding):
             write_vectors(vectors, options.out)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 from ivtorch.config import DetectorConfig, Resources
 from ivtorch.runtime.parsing import Parser
 
+_AUDIO = "files, folders, manifests or Kaldi's lists"
+
 
 def parse_options(arguments: Sequence[str]) -> tuple[str, Any]:
     """The command and its options. Only that command's parser is built, which saves time."""
@@ -22,7 +24,7 @@ def parse_options(arguments: Sequence[str]) -> tuple[str, Any]:
     parser = Parser(prog=f"ivtorch {name}", description=summary, allow_abbrev=False)
     add_options(parser)
     options = parser.parse(arguments[1:])
-    if name == "train":
+    if name in ("train", "fit-extractor"):
         made = [parser.make(kind, options) for kind in (DetectorConfig, Resources)]
         options["settings"], options["resources"] = made
     return name, options
@@ -31,8 +33,7 @@ def parse_options(arguments: Sequence[str]) -> tuple[str, Any]:
 def _train(parser: Parser) -> None:
     parser.usage = "%(prog)s DATA... --out MODEL [--config YAML] [--key.subkey VALUE] [options]"
     _add_data(parser)
-    parser.add_argument("--out", metavar="MODEL", type=Path, required=True, help="a new folder")
-    parser.add_argument("--seed", metavar="N", type=int, default=0, help="of everything random")
+    _add_fitting(parser)
     _add_several(parser, "--unlabelled", "AUDIO", "more audio for EM")
     parser.add_argument("--extractor", metavar="MODEL", type=Path, help="reuse a model's extractor")
     parser.add_argument(
@@ -44,9 +45,18 @@ def _train(parser: Parser) -> None:
     parser.add_configs(DetectorConfig, Resources)
 
 
+def _fit_extractor(parser: Parser) -> None:
+    parser.usage = "%(prog)s AUDIO... --out MODEL [--config YAML] [--key.subkey VALUE] [options]"
+    parser.add_argument("audio", metavar="AUDIO", nargs="*", help=_AUDIO)
+    _add_fitting(parser)
+    parser.add_argument("--skip-bad", action="store_true", help="leave out unreadable files")
+    parser.add_argument("--root", metavar="DIR", type=Path, help="where a table's paths start")
+    parser.add_configs(DetectorConfig, Resources)
+
+
 def _tag(parser: Parser) -> None:
     _add_model(parser)
-    parser.add_argument("audio", metavar="AUDIO", nargs="+", help="files, folders or manifests")
+    parser.add_argument("audio", metavar="AUDIO", nargs="+", help=_AUDIO)
 
 
 def _detect(parser: Parser) -> None:
@@ -68,6 +78,8 @@ def _embed(parser: Parser) -> None:
     parser.add_argument(
         "--out", metavar="FILE", type=Path, required=True, help=".npz or Kaldi .ark"
     )
+    parser.add_argument("--window", metavar="SECONDS", type=float, help="embed sliding windows")
+    parser.add_argument("--hop", metavar="SECONDS", type=float, help="by default, half a window")
 
 
 def _evaluate(parser: Parser) -> None:
@@ -115,6 +127,13 @@ def _add_model(parser: Parser) -> None:
     _add_shared(parser)
 
 
+def _add_fitting(parser: Parser) -> None:
+    parser.add_argument("--out", metavar="MODEL", type=Path, required=True, help="a new folder")
+    parser.add_argument("--seed", metavar="N", type=int, default=0, help="of everything random")
+    meaning = "precomputed frames in a second, if not 100"
+    parser.add_argument("--frame-rate", metavar="N", type=int, help=meaning)
+
+
 def _add_data(parser: Parser) -> None:
     parser.add_argument(
         "data", metavar="DATA", nargs="*", help="class folders, tables or annotated recordings"
@@ -146,7 +165,8 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "train": ("train a detector on labelled audio", _train),
     "tag": ("print each file's labels and scores, as CSV", _tag),
     "detect": ("print each event's onset and offset, as TSV", _detect),
-    "embed": ("write each file's i-vector", _embed),
+    "fit-extractor": ("fit an i-vector extractor, without labels", _fit_extractor),
+    "embed": ("write each file's i-vector, or those of its windows", _embed),
     "evaluate": ("measure a detector on labelled audio", _evaluate),
     "search": ("find more of a sound from a few examples, as TSV", _search),
     "review": ("make a page for marking events as right or wrong", _review),

@@ -19,6 +19,7 @@ from tqdm import tqdm
 from ivtorch.data.decoding import decode
 from ivtorch.data.decoding.blocks import BLOCK, Block, Report, as_floats, until, version
 from ivtorch.data.decoding.ffmpeg import read_with_ffmpeg
+from ivtorch.data.frames import Frames
 from ivtorch.data.mono import to_mono
 from ivtorch.runtime.errors import InputError, require
 
@@ -59,7 +60,7 @@ class InMemory:
         return self.name
 
 
-Source = str | Path | InMemory
+Source = str | Path | InMemory | Frames
 
 
 def read_audio(
@@ -82,6 +83,10 @@ def stream_audio(
 ) -> Iterator[Tensor]:
     """`read_audio` piece by piece. A fault is raised when it is reached."""
     require(0 <= start < math.inf, f"{path}: the start must be zero or later, not {start}")
+    if isinstance(path, Frames):
+        with _naming(path):
+            yield from filter(len, [path.read(sample_rate, start, end)])
+        return
     # On a whole second, the samples of any two rates coincide.
     lead = max(0, math.floor(start) - _BEFORE)
     first = round(start * sample_rate)
@@ -162,6 +167,8 @@ def blocks_of(samples: np.ndarray | Tensor, rate: int, start: float = 0.0) -> It
 
 
 def _decode(name: Source, raw: RawFormat | None, start: float) -> Iterator[Block]:
+    if isinstance(name, Frames):
+        raise InputError("holds precomputed frames, where audio is needed")
     if isinstance(name, InMemory):
         return blocks_of(*name.fetch(), start)
     path = Path(name)

@@ -11,9 +11,10 @@ from ivtorch.config import USUAL_RATE
 from ivtorch.data.activity import STEP, Habits, loudness
 from ivtorch.data.annotations import SUFFIXES
 from ivtorch.data.clips import Clips, Event
+from ivtorch.data.entries import Entry
 from ivtorch.data.excerpts import stream_entry
 from ivtorch.data.layers import Layers, shifted
-from ivtorch.data.manifest import Entry, Manifest, read_manifest
+from ivtorch.data.manifest import Manifest, read_manifest
 from ivtorch.data.memory import names_files
 from ivtorch.data.pieces import stream_each
 from ivtorch.data.recordings import Audio, list_audio

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ivtorch.data.audio import InMemory, read_audio, stream_audio
+from ivtorch.data.audio import Source, read_audio, stream_audio
 from ivtorch.data.decoding.blocks import version
-from ivtorch.data.manifest import SEGMENT_SECONDS, Entry
+from ivtorch.data.entries import Entry
+from ivtorch.data.manifest import SEGMENT_SECONDS
 from ivtorch.runtime.errors import require
 
 # Reading through a pause of so many seconds costs about as much as seeking past it.
@@ -66,11 +67,11 @@ def _samples(entry: Entry, rate: int) -> tuple[int, int | None]:
     return start, None if entry.end is None else max(start + 1, round(entry.end * rate))
 
 
-def _length(audio: Path | InMemory, rate: int) -> int:
+def _length(audio: Source, rate: int) -> int:
     """For the message about an excerpt past the end, of which a table may have many."""
     return _counted(audio, rate, version(audio) if isinstance(audio, Path) else None)
 
 
 @lru_cache(16)
-def _counted(audio: Path | InMemory, rate: int, _version: object) -> int:
+def _counted(audio: Source, rate: int, _version: object) -> int:
     return sum(map(len, stream_audio(audio, rate)))

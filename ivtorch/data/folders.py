@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from ivtorch.data.frames import NUMPY_SUFFIX
 from ivtorch.data.tables import distinct_labels, read_table, tidy
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import InputError, require
@@ -58,13 +59,19 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def may_be_media(path: Path) -> bool:
-    return path.name.lower() not in _OTHER_NAMES and path.suffix.lower() not in _OTHER_SUFFIXES
+def media_among(files: Sequence[Path]) -> list[Path]:
+    """Those that may be audio or video; or, if none may, the arrays of precomputed frames."""
+    media = [
+        path
+        for path in files
+        if path.name.lower() not in _OTHER_NAMES and path.suffix.lower() not in _OTHER_SUFFIXES
+    ]
+    return media or [path for path in files if path.suffix.lower() == NUMPY_SUFFIX]
 
 
 def media_files(folder: Path) -> list[Path]:
-    """The files at any depth that may be audio or video, sorted."""
-    return list(filter(may_be_media, visible_files(folder)))
+    """The media among the files at any depth, sorted."""
+    return media_among(visible_files(folder))
 
 
 def class_files(folder: Path, loose: bool = False) -> list[ClassFile]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ivtorch.data.annotations import SUFFIXES, is_label_file
 from ivtorch.data.annotations.marks import Annotations
-from ivtorch.data.folders import may_be_media, media_files, visible_files
+from ivtorch.data.folders import media_among, media_files, visible_files
 from ivtorch.data.tables import require_utf8, tidy
 from ivtorch.runtime.errors import InputError, require
 
@@ -133,7 +133,7 @@ def label_files(folder: Path, root: Path | None) -> tuple[dict[Path, Path | None
     In a folder without media they label the recordings under `root`, which they may mirror.
     """
     files = visible_files(folder)
-    media = list(filter(may_be_media, files))
+    media = media_among(files)
     tables = [file for file in files if file.suffix.lower() in SUFFIXES]
     if media or root is None:
         recordings = Recordings(folder, media)

@@ -11,8 +11,9 @@ from ivtorch.data.annotations import read_annotations
 from ivtorch.data.annotations.cells import split_labels
 from ivtorch.data.annotations.marks import Annotations, Timing
 from ivtorch.data.annotations.timing import evident_timing
-from ivtorch.data.audio import InMemory
+from ivtorch.data.entries import Entry
 from ivtorch.data.folders import class_files, listed_sources
+from ivtorch.data.kaldi import is_kaldi, list_utterances
 from ivtorch.data.lookup import Recordings, label_files, listed_paths
 from ivtorch.data.sources import sources_by_name
 from ivtorch.data.tables import distinct_labels, tidy
@@ -32,39 +33,6 @@ _SPLIT_FOLDER = re.compile(
 )
 
 
-class Entry(NamedTuple):
-    """A file, or a stretch of it in seconds, and its labels."""
-
-    name: str
-    """The path as the user wrote it."""
-    path: Path
-    labels: tuple[str, ...] = ()
-    start: float | None = None
-    end: float | None = None
-    group: str = ""
-    row: str = ""
-    """Where it is listed, for messages."""
-    event: bool = False
-    """Whether its times mark an event in a recording that is otherwise background."""
-    samples: InMemory | None = None
-    """Audio in memory, for which the path is only a name."""
-
-    @property
-    def audio(self) -> Path | InMemory:
-        """What to read."""
-        return self.samples or self.path
-
-    @property
-    def timed(self) -> bool:
-        return self.start is not None or self.end is not None
-
-    @property
-    def title(self) -> str:
-        """The name, with a stretch as a media fragment: `a.wav#t=5,10`."""
-        end = "" if self.end is None else f",{self.end:.10g}"
-        return f"{self.name}#t={self.start or 0:.10g}{end}" if self.timed else self.name
-
-
 class Manifest(NamedTuple):
     """A list of labelled audio, of which nothing has been read yet."""
 
@@ -78,12 +46,19 @@ class Manifest(NamedTuple):
         return files
 
 
-def list_labelled(data: Data, root: Path | None = None, timing: Timing = "auto") -> Manifest:
-    """The contents of class folders, folders with label files, manifests and annotation files."""
+def list_labelled(
+    data: Data, root: Path | None = None, timing: Timing = "auto", frames: bool = False
+) -> Manifest:
+    """The contents of class folders, folders with label files, manifests and annotation files.
+
+    A Kaldi data folder gives its audio, unless its `frames` are asked for.
+    """
     entries: list[Entry] = []
     for path in map(Path, [data] if isinstance(data, str | Path) else data):
         require(path.exists(), f"{path}: no such folder or manifest")
-        if path.is_dir():
+        if is_kaldi(path):
+            entries += list_utterances(path, root, frames, labelled=True)
+        elif path.is_dir():
             entries += _list_folder(path, root, timing)
         else:
             entries += read_manifest(path, root, timing, labelled=True).entries
@@ -218,6 +193,13 @@ def _check_events(manifest: Manifest) -> None:
 
 def distinctly_named(entries: list[Entry]) -> list[Entry]:
     """Where two tables mean different files by one name, those files go by their paths."""
+    places: dict[str, tuple[Path, str]] = {}
+    for entry in (entry for entry in entries if entry.key):
+        place = entry.path.absolute(), entry.fragment
+        require(
+            places.setdefault(entry.key, place) == place,
+            f"{entry.row or entry.path}: the id {entry.key!r} is already that of other audio",
+        )
     files = {(entry.name, os.path.normpath(entry.path)) for entry in entries}
     uses = Counter(name for name, _ in files)
     if len(uses) == len(files):

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ivtorch.config import USUAL_FRAME_RATE
 from ivtorch.data.audio import InMemory
 from ivtorch.data.clips import Clips
-from ivtorch.data.manifest import Entry
+from ivtorch.data.entries import Entry
+from ivtorch.data.frames import Frames
 from ivtorch.data.tables import tidy
 from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.progress import track
@@ -32,15 +34,17 @@ def list_in_memory(
     sample_rate: int | None = None,
     classes: Sequence[str] | None = None,
     labelled: bool = False,
+    frames: bool = False,
 ) -> list[Entry]:
     """The entries `name[0]`, `name[1]`, … of one recording, or of a list or `Dataset` of them.
 
     An item is `waveform` or `(waveform, rate)`, and may go on with its labels. It is fetched
-    again whenever it is needed, so a `Dataset` need not fit in memory.
+    again whenever it is needed, so a `Dataset` need not fit in memory. With `frames`, a
+    matrix of precomputed frames stands in the place of each waveform.
     """
     if isinstance(audio, Clips):
         return list(_of_clips(audio, name))
-    rate = sample_rate or getattr(audio, "sample_rate", None)
+    rate = USUAL_FRAME_RATE if frames else sample_rate or getattr(audio, "sample_rate", None)
     classes = classes or getattr(audio, "classes", None)
     single = _is_array(audio) or (isinstance(audio, tuple) and audio[1:] and np.isscalar(audio[1]))
     items = [audio] if single else audio
@@ -53,7 +57,8 @@ def list_in_memory(
     for number in track(range(len(items)), "Listing"):
         title = f"{name}[{number}]"
         fetch: Callable[[], Any] = partial(items.__getitem__, number)
-        source = InMemory(title, partial(_samples, fetch, rate))
+        matrix, samples = partial(_matrix, fetch), partial(_samples, fetch, rate)
+        source = Frames(title, matrix) if frames else InMemory(title, samples)
         entry = Entry(title, Path(title), samples=source)
         try:
             entries += (
@@ -83,6 +88,10 @@ def _parts(item: Any, rate: int | None) -> tuple[Any, int, list[Any]]:
     if rate is None:
         raise InputError("its rate is unknown: give (waveform, rate), or sample_rate=")
     return waveform, rate, rest
+
+
+def _matrix(fetch: Callable[[], Any]) -> Any:
+    return _parts(fetch(), USUAL_FRAME_RATE)[0]
 
 
 def _samples(fetch: Callable[[], Any], rate: int | None) -> tuple[Any, int]:

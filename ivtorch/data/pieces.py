@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from ivtorch.data.entries import Entry
 from ivtorch.data.excerpts import stream_entry
-from ivtorch.data.manifest import Entry
 from ivtorch.runtime.progress import bar
 
 

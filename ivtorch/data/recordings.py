@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from ivtorch.data.annotations import SUFFIXES
 from ivtorch.data.annotations.marks import Timing
+from ivtorch.data.entries import Entry
 from ivtorch.data.folders import media_files
+from ivtorch.data.frames import Frames
+from ivtorch.data.kaldi import is_kaldi, list_utterances
 from ivtorch.data.lookup import shared_depth
 from ivtorch.data.manifest import (
-    Entry,
     Manifest,
     check_labels,
     distinctly_named,
@@ -19,8 +23,10 @@ from ivtorch.data.manifest import (
     with_sources,
 )
 from ivtorch.data.memory import list_in_memory, names_files
-from ivtorch.runtime.errors import require
+from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.progress import note
+
+_DIM_SAMPLE = 9
 
 Audio = Any
 """A file, a folder or a manifest, or several; or a waveform, or a list or `Dataset` of them."""
@@ -32,12 +38,17 @@ def list_data(
     timing: Timing = "auto",
     sample_rate: int | None = None,
     labels: Sequence[str] | None = None,
+    frame_dim: int = 0,
 ) -> Manifest:
     """Labelled files, or labelled audio in memory. `labels` names its class numbers."""
-    if names_files(data := _settled(data)):
-        return list_labelled(data, root, timing)
-    check_labels(entries := list_in_memory(data, "data", sample_rate, labels, labelled=True))
-    return Manifest(entries)
+    if isinstance(data, Manifest):
+        entries = data.entries
+    elif names_files(data := _settled(data)):
+        entries = list_labelled(data, root, timing, bool(frame_dim)).entries
+    else:
+        entries = list_in_memory(data, "data", sample_rate, labels, True, bool(frame_dim))
+        check_labels(entries)
+    return Manifest([entry.for_frames(frame_dim) for entry in entries])
 
 
 def _settled(audio: Audio) -> Audio:
@@ -47,18 +58,43 @@ def _settled(audio: Audio) -> Audio:
 
 
 def list_audio(
-    audio: Audio, root: Path | None = None, sample_rate: int | None = None, name: str = "audio"
+    audio: Audio,
+    root: Path | None = None,
+    sample_rate: int | None = None,
+    name: str = "audio",
+    frame_dim: int = 0,
 ) -> list[Entry]:
     """Each file, and each excerpt of a manifest that lists excerpts. No two files share a name.
 
-    Audio in memory is named `name[0]`, `name[1]` and so on.
+    Audio in memory is named `name[0]`, `name[1]` and so on. With a `frame_dim`, the entries are
+    for a model that takes precomputed frames of so many values.
     """
-    if not names_files(audio := _settled(audio)):
-        return list_in_memory(audio, name, sample_rate)
+    if isinstance(audio, Manifest):
+        entries = audio.entries
+    elif names_files(audio := _settled(audio)):
+        entries = _list_files(audio, root, bool(frame_dim))
+    else:
+        entries = list_in_memory(audio, name, sample_rate, frames=bool(frame_dim))
+    return [entry.for_frames(frame_dim) for entry in entries]
+
+
+def frame_dim_of(entries: Sequence[Entry]) -> int:
+    """The values in a frame, as most of the first few entries have it; 0 if they are audio."""
+    dims = []
+    for entry in entries[:_DIM_SAMPLE]:
+        with suppress(InputError, OSError):
+            dims.append(x.matrix().shape[1] if isinstance(x := entry.audio, Frames) else 0)
+    # Frames that all fail are named when they are read.
+    return mode(dims) if dims else int(bool(entries))
+
+
+def _list_files(audio: Audio, root: Path | None, frames: bool) -> list[Entry]:
     entries: list[Entry] = []
     for given in _each(audio):
         path = Path(given)
-        if path.is_dir():
+        if is_kaldi(path):
+            entries += list_utterances(path, root, frames)
+        elif path.is_dir():
             require(files := media_files(path), f"{path}: holds no audio or video files")
             entries += [Entry(str(file), file) for file in files]
         elif path.suffix.lower() in SUFFIXES:
@@ -74,13 +110,13 @@ def _each(audio: Audio) -> Iterable[str | Path]:
     return [audio] if isinstance(audio, str | Path) else audio
 
 
-def mirrored_names(audio: Audio, root: Path | None = None) -> dict[str, str]:
+def mirrored_names(audio: Audio, root: Path | None = None, frame_dim: int = 0) -> dict[str, str]:
     """For each entry's title, a relative path without a suffix, for a result file of its own.
 
     It is the recording's path from the deepest folder that holds all of `audio`. A recording
     keeps its suffix where another differs from it in nothing else, and an excerpt has its times.
     """
-    entries = list_audio(named := list(_each(audio)), root)
+    entries = list_audio(named := list(_each(audio)), root, frame_dim=frame_dim)
     paths = [Path(os.path.abspath(entry.path)) for entry in entries]  # noqa: PTH100
     folders = [Path(os.path.abspath(x)) for x in named if Path(x).is_dir()]  # noqa: PTH100
     places = [folder.parts for folder in folders] + [path.parent.parts for path in paths]
@@ -91,17 +127,21 @@ def mirrored_names(audio: Audio, root: Path | None = None) -> dict[str, str]:
     names = {}
     for entry, path in zip(entries, paths, strict=True):
         alone = len(sharing[str(path.parent / path.stem).casefold()]) == 1
-        name = (path.stem if alone else path.name) + entry.title.removeprefix(entry.name)
+        name = (path.stem if alone else path.name) + entry.fragment
         names[entry.title] = "/".join([*path.parent.parts[depth:], name])
     return names
 
 
 def with_background(
-    manifest: Manifest, audio: Audio, root: Path | None = None, sample_rate: int | None = None
+    manifest: Manifest,
+    audio: Audio,
+    root: Path | None = None,
+    sample_rate: int | None = None,
+    frame_dim: int = 0,
 ) -> Manifest:
     """With more audio that holds none of the labels. A file that it lists stays as it is."""
     listed = {entry.path.resolve() for entry in manifest.entries}
-    given = list_audio(audio, root, sample_rate, "background")
+    given = list_audio(audio, root, sample_rate, "background", frame_dim)
     more = [e._replace(labels=()) for e in given if e.path.resolve() not in listed]
     if len(more) < len(given):
         note(f"Not taken as background, since the data list them: {len(given) - len(more)} files")

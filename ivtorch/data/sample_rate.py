@@ -6,8 +6,9 @@ from typing import NamedTuple
 from ivtorch.config import USUAL_RATE
 from ivtorch.data.audio import native_rate, read_audio
 from ivtorch.data.bands import SECONDS, Band, of_most, sample_each
+from ivtorch.data.entries import Entry
 from ivtorch.data.folders import read_each
-from ivtorch.data.manifest import Entry, Manifest
+from ivtorch.data.manifest import Manifest
 from ivtorch.runtime.errors import InputError
 
 # At each of these, the default frames and hops are whole numbers of samples.

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ivtorch.data.audio import InMemory, RawFormat, read_audio
+from ivtorch.data.audio import RawFormat, Source, read_audio
 from ivtorch.data.clips import Clips, Event
+from ivtorch.data.entries import Entry
 from ivtorch.data.excerpts import read_neighbours, stretch
 from ivtorch.data.folders import read_each
 from ivtorch.data.holding import AudioHolder
-from ivtorch.data.manifest import SEGMENT_SECONDS, Entry, Manifest
+from ivtorch.data.manifest import SEGMENT_SECONDS, Manifest
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.waveforms import Waveform
 
@@ -45,7 +46,7 @@ def read_clips(
     missing = [
         f"\n  {entry.row}: no such file: {entry.path}"
         for entry in manifest.entries
-        if entry.row and not entry.path.is_file()
+        if entry.row and not (entry.samples or entry.path.is_file())
     ]
     require(skip_bad or not missing, f"{len(missing)} listed files are missing:{''.join(missing)}")
 
@@ -77,14 +78,14 @@ def read_clips(
 
 
 def read_unlabelled(
-    paths: Sequence[Path | InMemory],
+    paths: Sequence[Source],
     holder: AudioHolder,
     skip_bad: bool = False,
     raw: RawFormat | None = None,
 ) -> list[Waveform]:
     """Each file, a long one in blind segments."""
 
-    def read(path: Path | InMemory) -> list[Waveform]:
+    def read(path: Source) -> list[Waveform]:
         recording = read_audio(path, holder.sample_rate, raw)
         entry = Entry(str(path), Path(str(path)))
         clips = _excerpts([entry], len(recording), holder.sample_rate)
@@ -145,7 +146,7 @@ def _excerpts(entries: Sequence[Entry], length: int, rate: int) -> Iterator[_Cli
     for (start, end), entry in sorted(merged.items()):
         if end - start > _LONGEST_UNCUT * rate and (entry.timed or not entry.labels):
             for first, last in blind_cuts(start, end, rate):
-                piece = entry._replace(start=first / rate, end=last / rate)
+                piece = entry._replace(start=first / rate, end=last / rate, key="")
                 yield _Clip(piece, (first, last))
         else:
             require(end - start <= LONGEST_CLIP * rate, _too_long(entry.path))

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from ivtorch.data.annotations.lines import read_label_track
 from ivtorch.data.audio import read_audio
+from ivtorch.data.entries import Entry
 from ivtorch.data.folders import media_files, read_each
 from ivtorch.data.holding import AudioHolder
-from ivtorch.data.manifest import Entry, Manifest, list_labelled
+from ivtorch.data.manifest import Manifest, list_labelled
 from ivtorch.data.segments import read_clips
 from ivtorch.data.tables import read_text
 from ivtorch.detector import Detector

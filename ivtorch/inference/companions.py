@@ -7,8 +7,9 @@ from pathlib import Path
 from threading import Lock
 
 from ivtorch.data.clips import Event
+from ivtorch.data.entries import Entry
 from ivtorch.data.excerpts import stream_entry
-from ivtorch.data.manifest import Entry, Manifest
+from ivtorch.data.manifest import Manifest
 from ivtorch.inference.files import Detections
 from ivtorch.report.detections import write_audacity, write_raven
 from ivtorch.report.output import claim_folder

@@ -72,8 +72,9 @@ def evaluate(
         sample_rate: Of waveforms that come without their rate.
         labels: The names of the classes, for labels in memory that are numbers or 0/1 rows.
     """
-    manifest = list_data(() if data is None else data, root, timing, sample_rate, labels)
-    manifest = with_background(manifest, background, root, sample_rate)
+    dim = detector.config.frame_dim
+    manifest = list_data(() if data is None else data, root, timing, sample_rate, labels, dim)
+    manifest = with_background(manifest, background, root, sample_rate, dim)
     require(manifest.entries, "name labelled data, or audio as --background")
     _check_labels(detector, manifest)
     recordings = known_recordings(manifest)

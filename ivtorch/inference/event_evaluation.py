@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ivtorch.data.clips import Event
-from ivtorch.data.manifest import Entry, Manifest
+from ivtorch.data.entries import Entry
+from ivtorch.data.manifest import Manifest
 from ivtorch.data.pieces import stream_each
 from ivtorch.detector import Detector
 from ivtorch.inference.events import LOWEST_THRESHOLD

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ivtorch.data.clips import Event
-from ivtorch.data.manifest import Entry
+from ivtorch.data.entries import Entry
 from ivtorch.data.pieces import stream_each
 from ivtorch.data.recordings import Audio, list_audio
 from ivtorch.data.silence import without_padding
 from ivtorch.detector import Detector
 from ivtorch.inference.scanning import scan_each, tag_each
 from ivtorch.inference.scans import Scan
-from ivtorch.models.extraction import recording_ivectors
+from ivtorch.models.extraction import recording_ivectors, window_ivectors
 from ivtorch.models.extractor import Extractor
 from ivtorch.models.streaming import Recordings
 from ivtorch.runtime.errors import InputError, require
@@ -67,16 +67,14 @@ def tag(
         root: Where a manifest's paths start, if not beside it.
         sample_rate: Of waveforms that come without their rate.
     """
-    labels = detector.labels
+    labels, entries = detector.labels, list_for(detector, audio, root, sample_rate)
     return (
         Tags(
             entry.title,
             [label for label, on in zip(labels, present.tolist(), strict=True) if on],
             dict(zip(labels, scores.tolist(), strict=True)),
         )
-        for entry, (scores, present) in _each(
-            tag_each, detector, list_audio(audio, root, sample_rate), on_error
-        )
+        for entry, (scores, present) in _each(tag_each, detector, entries, on_error)
     )
 
 
@@ -95,9 +93,10 @@ def detect(
     removes events. The other arguments are those of `tag`.
     """
     scan = partial(scan_each, thresholds=event_thresholds(detector, threshold))
+    entries = list_for(detector, audio, root, sample_rate)
     return (
         Detections(entry.name, found.events(entry.start or 0), found, entry)
-        for entry, found in _each(scan, detector, list_audio(audio, root, sample_rate), on_error)
+        for entry, found in _each(scan, detector, entries, on_error)
     )
 
 
@@ -120,12 +119,42 @@ def embed(
     root: Path | None = None,
     *,
     sample_rate: int | None = None,
+    window: float | None = None,
+    hop: float | None = None,
 ) -> dict[str, Tensor]:
-    """Each file's i-vector: those of all streams, each of length one, joined. See `tag`."""
+    """Each file's i-vector: those of all streams, each of length one, joined.
+
+    Args:
+        model: A detector, or an extractor by itself.
+        audio: As for `tag`. Kaldi's lists give a vector for each utterance, under its id.
+        on_error: Is told of each unusable file, and the rest go on. Without it, the first raises.
+        root: Where a manifest's paths start, if not beside it.
+        sample_rate: Of waveforms that come without their rate.
+        window: Seconds. If given, each sliding window has a vector, under a name such as
+            `a.wav#t=1.5,3`. A file's last window runs on to its end.
+        hop: Seconds from one window to the next; by default, half a window.
+    """
     extractor = model.extractor if isinstance(model, Detector) else model
-    results = _each(_ivectors, extractor, list_audio(audio, root, sample_rate), on_error)
+    require(window is not None or hop is None, "a hop needs a window")
+    entries, vectors = list_for(extractor, audio, root, sample_rate), {}
     with extractor.unchanged():
-        return {entry.title: ivector for entry, ivector in results}
+        if window is None:
+            return {entry.title: x for entry, x in _each(_ivectors, extractor, entries, on_error)}
+        sliding = partial(window_ivectors, window=window, hop=window / 2 if hop is None else hop)
+        for entry, windows in _each(sliding, extractor, entries, on_error):
+            # Times count from the start of what the name stands for.
+            lead = 0 if entry.key else entry.start or 0
+            for start, end, vector in windows:
+                part = entry._replace(start=lead + start, end=lead + end)
+                vectors[(entry.key or entry.name) + part.fragment] = vector
+    return vectors
+
+
+def list_for(
+    model: Detector | Extractor, audio: Audio, root: Path | None, sample_rate: int | None
+) -> list[Entry]:
+    """The audio, or the frames, that this model reads."""
+    return list_audio(audio, root, sample_rate, frame_dim=model.config.frame_dim)
 
 
 def _ivectors(extractor: Extractor, recordings: Recordings) -> Iterator[Tensor | InputError]:

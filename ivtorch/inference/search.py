@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from ivtorch.config import EMConfig, ModelConfig, TrackerConfig
+from ivtorch.data.entries import Entry
 from ivtorch.data.examples import laid_into, list_examples, rate_for, read_examples, sample_audio
-from ivtorch.data.manifest import Entry
 from ivtorch.data.recordings import Audio, list_audio
 from ivtorch.detector import Detector
 from ivtorch.inference.files import OnError
@@ -62,6 +62,10 @@ def search(
     given = list_examples(examples, label, root, sample_rate)
     require(entries := list_audio(audio, root, sample_rate), "there is no audio to search")
     extractor = model.extractor if isinstance(model, Detector) else model
+    require(
+        not (extractor and extractor.config.frame_dim),
+        "a search mixes its examples as audio, so its model cannot take precomputed frames",
+    )
     rate, reason = (extractor.config.sample_rate, "") if extractor else rate_for(given, entries)
     if reason:
         note(f"Searching at {rate / 1000:g} kHz, since {reason}")

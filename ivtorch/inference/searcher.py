@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ivtorch.data.entries import Entry
 from ivtorch.data.examples import laid_into
-from ivtorch.data.manifest import Entry
 from ivtorch.data.pieces import stream_each
 from ivtorch.data.scenes import Scene, block_targets
 from ivtorch.data.silence import is_silent

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ivtorch.config import plain
+from ivtorch.data.entries import Entry
 from ivtorch.data.excerpts import stream_entry
-from ivtorch.data.manifest import Entry
 from ivtorch.data.recordings import Audio, list_audio, mirrored_names
 from ivtorch.detector import Detector
 from ivtorch.inference.companions import Companions
@@ -67,7 +67,8 @@ def detect_into(
     model = fingerprint(
         [detector.labels, plain(detector.config), detector.state_dict(), thresholds]
     )
-    tasks, names = ranks.from_first(lambda: _plan(audio, root, out, model, companions))
+    dim = detector.config.frame_dim
+    tasks, names = ranks.from_first(lambda: _plan(audio, root, dim, out, model, companions))
     mine, faults = deque(ranks.share(tasks)), []
 
     def work() -> None:
@@ -101,15 +102,17 @@ def detect_into(
 
 
 def _plan(
-    audio: Audio, root: Path | None, out: Path, model: str, companions: Companions
+    audio: Audio, root: Path | None, frame_dim: int, out: Path, model: str, companions: Companions
 ) -> tuple[list[_Task], list[str]]:
     """What is missing, and the names of all results. The record is written before any of them."""
     known = _read_record(out, model)
-    mirrored, tasks, new = mirrored_names(audio, root), [], []
+    mirrored, tasks, new = mirrored_names(audio, root, frame_dim), [], []
     names = {record["source"]: name for name, record in known.items()}
     taken = {name.casefold() for name in [*known, Path(TABLE).stem]}
-    for entry in {entry.title: entry for entry in list_audio(audio, root)}.values():
-        source = str(entry.path.resolve()) + entry.title.removeprefix(entry.name)
+    for entry in {
+        entry.title: entry for entry in list_audio(audio, root, frame_dim=frame_dim)
+    }.values():
+        source = str(entry.path.resolve()) + entry.fragment
         if source not in names:
             wanted = mirrored[entry.title]
             options = (f"{wanted}-{n}" if n > 1 else wanted for n in count(1))

@@ -12,7 +12,7 @@ from ivtorch.models.extractor import Embeddings, Extractor
 from ivtorch.models.gmm import Statistics
 from ivtorch.models.streaming import Recordings, Span, raising, scan_with
 from ivtorch.runtime import ranks
-from ivtorch.runtime.errors import InputError
+from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.progress import track
 from ivtorch.runtime.waveforms import Waveform, load_ahead
 
@@ -54,6 +54,37 @@ def recording_ivectors(
             joined = map(Statistics.join, zip(*read, strict=True))
             rows = iter(extractor.vectors(joined).cpu() if read else ())
         yield from (x if isinstance(x, InputError) else next(rows) for x in some)
+
+
+def window_ivectors(
+    extractor: Extractor, recordings: Recordings, window: float, hop: float
+) -> Iterator[list[tuple[float, float, Tensor]] | InputError]:
+    """For each recording: its windows' starts, ends and i-vectors, or the error of reading it."""
+    require(0.01 <= window <= _PART_SECONDS, f"a window must last 0.01 to {_PART_SECONDS} seconds")
+    require(0.01 <= hop <= window, "a hop must last from 0.01 seconds to a window")
+    return scan_with(_Windows(extractor, window, hop), recordings)
+
+
+class _Windows:
+    """Each is embedded by itself, so that its level and mean owe nothing to its neighbours."""
+
+    def __init__(self, extractor: Extractor, window: float, hop: float) -> None:
+        self.extractor, self.sample_rate = extractor, extractor.config.sample_rate
+        unit = extractor.config.frame_dim or 1
+        self.size, self.stride = (
+            unit * max(1, round(x * self.sample_rate / unit)) for x in (window, hop)
+        )
+        self.whole = self.size
+
+    @torch.no_grad()
+    def score(self, spans: Sequence[Span]) -> list[Tensor]:
+        extractor, clips = self.extractor, [span.samples for span in spans]
+        return map_batches(lambda *batch: extractor(*batch).cpu(), clips, extractor.device)
+
+    def assemble(self, scored: Sequence[Tensor], samples: int) -> list[tuple[float, float, Tensor]]:
+        starts, rate = [n * self.stride for n in range(len(scored))], self.sample_rate
+        ends = [start + self.size for start in starts[:-1]] + [samples]
+        return [(a / rate, b / rate, x) for a, b, x in zip(starts, ends, scored, strict=True)]
 
 
 class _Aligner:

@@ -11,8 +11,9 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from ivtorch.data.audio import native_rate
+from ivtorch.data.entries import Entry
 from ivtorch.data.folders import read_each
-from ivtorch.data.manifest import Entry, read_manifest, with_sources
+from ivtorch.data.manifest import read_manifest, with_sources
 from ivtorch.data.tables import find_header, no_header, read_rows, read_text
 from ivtorch.report.output import claim_folder
 from ivtorch.report.snippets import write_snippet

@@ -4,31 +4,35 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ivtorch.config import DetectorConfig, Resources
+from ivtorch.config import Resources
 from ivtorch.data.annotations.marks import Timing
 from ivtorch.data.clips import Clips
 from ivtorch.data.holding import AudioHolder
 from ivtorch.data.manifest import Manifest
 from ivtorch.data.recordings import Audio, list_audio, list_data, with_background
-from ivtorch.data.sample_rate import choose_sample_rate
 from ivtorch.data.segments import read_clips, read_unlabelled
 from ivtorch.detector import Detector
-from ivtorch.inference.saving import require_free, save
+from ivtorch.inference.saving import save
 from ivtorch.models.extractor import Extractor
 from ivtorch.report.labels import describe_labels
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
-from ivtorch.runtime.parsing import parse_config
 from ivtorch.runtime.progress import note
 from ivtorch.training.fit import check_config, fit_detector, with_task
-from ivtorch.training.launch import launched
-from ivtorch.workspace import Workspace
+from ivtorch.training.jobs import (
+    AnyConfig,
+    check_job,
+    for_input,
+    job,
+    settled_config,
+    with_chosen_rate,
+)
 
 
 def train(
     data: Audio,
     out: str | Path | None = None,
-    config: DetectorConfig | str | Path | None = None,
+    config: AnyConfig = None,
     seed: int = 0,
     *,
     backend: str | type | None = None,
@@ -42,6 +46,7 @@ def train(
     resources: Resources | None = None,
     sample_rate: int | None = None,
     labels: Sequence[str] | None = None,
+    frame_rate: int | None = None,
 ) -> Detector:
     """Run EM, tune, and set thresholds. The validation metrics are in `detector.validation`.
 
@@ -63,40 +68,32 @@ def train(
             call takes up a job that was killed.
         sample_rate: Of waveforms that come without their rate. The model chooses its own.
         labels: The names of the classes, for labels in memory that are numbers or 0/1 rows.
+        frame_rate: Precomputed frames in a second, if the data are those; by default 100.
     """
-    if isinstance(config, str | Path):
-        config = parse_config(DetectorConfig, [f"--config={config}"])[0]
-    config = (config or DetectorConfig()).with_backend(backend).with_frame_head(frame_head)
-    extra = list_audio(unlabelled, None, sample_rate, "unlabelled")
+    config = settled_config(config).with_backend(backend).with_frame_head(frame_head)
+    model, resources = config.model, resources or Resources()
     if extractor is not None:
-        require(not extra, "unlabelled audio is for EM, which a reused extractor skips")
         streams, rate = extractor.config.streams, extractor.config.sample_rate
-        config = replace(config, model=replace(config.model, streams=streams, sample_rate=rate))
-    resources = resources or Resources()
-    require(0 <= seed < 2**32, "the seed must be 0 to 4,294,967,295")
-    if out is not None:
-        require_free(Path(out))
-        require(
-            not (
-                resources.work
-                and Path(resources.work).resolve().is_relative_to(Path(out).resolve())
-            ),
-            f"the work folder must lie outside {out}, where only the model may be",
-        )
-    manifest = list_data(data, root, timing, sample_rate, labels)
-    manifest = with_background(manifest, background, root, sample_rate)
+        model = replace(model, streams=streams, sample_rate=rate)
+    check_job(out, seed, resources)
+    listed = list_data(data, root, timing, sample_rate, labels, model.frame_dim)
+    if extractor is None or model.frame_dim:
+        model = for_input(model, listed.entries, frame_rate)
+    manifest = Manifest([entry.for_frames(model.frame_dim) for entry in listed.entries])
+    manifest = with_background(manifest, background, root, sample_rate, model.frame_dim)
     require(any(entry.labels for entry in manifest.entries), "no clip has a label")
-    check_config(config)
+    extra = list_audio(unlabelled, None, sample_rate, "unlabelled", model.frame_dim)
+    require(
+        extractor is None or not extra, "unlabelled audio is for EM, which a reused extractor skips"
+    )
+    check_config(replace(config, model=model))
 
-    unfinished = None if out is None else Path(f"{Path(out).resolve()}.unfinished")
-    workspace = Workspace(resources.work or unfinished, resources.memory_gb)
-    options = resources.trainer_arguments()
-    with launched(options), workspace.job():
-        holder = AudioHolder(config.model.sample_rate or _chosen_rate(manifest), workspace)
+    with job(out, resources) as (workspace, _):
+        holder = AudioHolder(with_chosen_rate(model, manifest).sample_rate, workspace)
         clips, _ = read_clips(manifest, holder, skip_bad)
         require(clips.labels, "no clip that can be read has a label")
         more = read_unlabelled(list(dict.fromkeys(e.audio for e in extra)), holder, skip_bad)
-        model = with_task(config.model, clips)
+        model = with_task(model, clips)
         _describe(manifest, clips, model.task)
         detector = fit_detector(
             clips,
@@ -105,20 +102,13 @@ def train(
             seed,
             extractor,
             more,
-            options,
+            resources.trainer_arguments(),
             workspace,
             merge_alike=True,
         )
         if out is not None:
             ranks.from_first(lambda: save(detector, out))
-    Workspace(unfinished).clear()
     return detector
-
-
-def _chosen_rate(manifest: Manifest) -> int:
-    rate, reason = choose_sample_rate(manifest)
-    note(f"Sample rate: {rate} Hz" + f", since {reason}" * bool(reason))
-    return rate
 
 
 def _describe(manifest: Manifest, clips: Clips, task: str) -> None:
