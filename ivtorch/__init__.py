@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ivtorch.config import DetectorConfig as DetectorConfig
     from ivtorch.config import Resources as Resources
     from ivtorch.detector import Detector as Detector
+    from ivtorch.estimators import IVectorClassifier as IVectorClassifier
+    from ivtorch.estimators import IVectorTransformer as IVectorTransformer
     from ivtorch.inference.evaluation import evaluate as evaluate
     from ivtorch.inference.export import export as export
     from ivtorch.inference.files import detect as detect
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Detector": "detector",
     "DetectorConfig": "config",
+    "IVectorClassifier": "estimators",
+    "IVectorTransformer": "estimators",
     "InputError": "runtime.errors",
     "Listener": "inference.live",
     "Resources": "config",

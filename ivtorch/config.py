@@ -230,7 +230,10 @@ class ModelConfig:
             replace(stream, features=PRECOMPUTED, feature_args={"dim": dim})
             for stream in ([one] if self.streams == _default_streams() else self.streams)
         ]
-        return replace(self, sample_rate=dim * frame_rate, streams=streams, trim_padding=False)
+        hop = max(1, round(self.window_hop * frame_rate)) / frame_rate
+        window = self.window and round(self.window / self.window_hop) * hop
+        model = replace(self, streams=streams, trim_padding=False, window=window, window_hop=hop)
+        return replace(model, sample_rate=dim * frame_rate)
 
     def settled_tracker(self) -> TrackerConfig | None:
         """The tracker that this model has, with its streams named."""

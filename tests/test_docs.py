@@ -51,4 +51,6 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, name)
             if anchor:
                 headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-                assert anchor in [x.lower().replace(" ", "-") for x in headings], (page, anchor)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings
+                ], (page, anchor)

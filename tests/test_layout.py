@@ -19,7 +19,7 @@ LAYERS = [
     "detector",
     "inference report",
     "training",
-    "experiments med_scoring",
+    "estimators experiments med_scoring",
     "cli __init__ __main__",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

@@ -1,5 +1,6 @@
 """From a manifest to labelled clips: whole files, excerpts, or blind segments of recordings."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -38,9 +39,12 @@ class _Clip(NamedTuple):
 
 
 def read_clips(
-    manifest: Manifest, holder: AudioHolder, skip_bad: bool = False
+    manifest: Manifest, holder: AudioHolder, skip_bad: bool = False, most: int | None = None
 ) -> tuple[Clips, list[Entry]]:
-    """The clips, and where each is from. Every unusable file is listed before any is left out."""
+    """The clips, and where each is from. Every unusable file is listed before any is left out.
+
+    A long entry without events gives at `most` so many segments, spread evenly over it.
+    """
     sample_rate = holder.sample_rate
     by_file = manifest.by_file()
     missing = [
@@ -53,7 +57,7 @@ def read_clips(
     backgrounds = sum(not any(entry.labels for entry in some) for some in by_file.values())
 
     def read(entries: list[Entry]) -> list[tuple[_Clip, Waveform]]:
-        held = sorted(_read_file(entries, holder), key=lambda pair: pair[0].stretch)
+        held = sorted(_read_file(entries, holder, most), key=lambda pair: pair[0].stretch)
         clips, waveforms = zip(*held, strict=True)
         alike = len(by_file) - backgrounds if any(e.labels for e in entries) else backgrounds
         parts = _LEAST_SOURCES if alike < _LEAST_SOURCES else 1
@@ -94,7 +98,9 @@ def read_unlabelled(
     return [waveform for _, some in read_each(read, paths, skip_bad) for waveform in some]
 
 
-def _read_file(entries: Sequence[Entry], holder: AudioHolder) -> Iterator[tuple[_Clip, Waveform]]:
+def _read_file(
+    entries: Sequence[Entry], holder: AudioHolder, most: int | None
+) -> Iterator[tuple[_Clip, Waveform]]:
     """Its blind segments if it has events, and beside them each excerpt."""
     path, rate = entries[0].audio, holder.sample_rate
     has_events = any(entry.event for entry in entries)
@@ -111,7 +117,7 @@ def _read_file(entries: Sequence[Entry], holder: AudioHolder) -> Iterator[tuple[
     if isinstance(path, Path) and any(entry.labels and not entry.timed for entry in entries):
         _require_clip_length(path, rate)
     for some, recording, first in read_neighbours(excerpts, rate):
-        clips = list(_excerpts(some, first + len(recording), rate))
+        clips = list(_excerpts(some, first + len(recording), rate, most))
         waveforms = holder.hold(path, recording, [clip.stretch for clip in clips], first=first)
         yield from zip(clips, waveforms, strict=True)
 
@@ -136,7 +142,9 @@ def blind_cuts(start: int, end: int, rate: int) -> Iterator[tuple[int, int]]:
     return pairwise(start + (end - start) * n // count for n in range(count + 1))
 
 
-def _excerpts(entries: Sequence[Entry], length: int, rate: int) -> Iterator[_Clip]:
+def _excerpts(
+    entries: Sequence[Entry], length: int, rate: int, most: int | None = None
+) -> Iterator[_Clip]:
     """A clip for each stretch. Rows that name the same one pool their labels."""
     merged: dict[tuple[int, int], Entry] = {}
     for entry in entries:
@@ -145,7 +153,9 @@ def _excerpts(entries: Sequence[Entry], length: int, rate: int) -> Iterator[_Cli
         merged[place] = known._replace(labels=tuple({*known.labels, *entry.labels}))
     for (start, end), entry in sorted(merged.items()):
         if end - start > _LONGEST_UNCUT * rate and (entry.timed or not entry.labels):
-            for first, last in blind_cuts(start, end, rate):
+            cuts = list(blind_cuts(start, end, rate))
+            step = math.ceil(len(cuts) / (most or len(cuts)))
+            for first, last in cuts[(step - 1) // 2 :: step]:
                 piece = entry._replace(start=first / rate, end=last / rate, key="")
                 yield _Clip(piece, (first, last))
         else:

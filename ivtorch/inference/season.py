@@ -109,9 +109,8 @@ def _plan(
     mirrored, tasks, new = mirrored_names(audio, root, frame_dim), [], []
     names = {record["source"]: name for name, record in known.items()}
     taken = {name.casefold() for name in [*known, Path(TABLE).stem]}
-    for entry in {
-        entry.title: entry for entry in list_audio(audio, root, frame_dim=frame_dim)
-    }.values():
+    entries = list_audio(audio, root, frame_dim=frame_dim)
+    for entry in {entry.title: entry for entry in entries}.values():
         source = str(entry.path.resolve()) + entry.fragment
         if source not in names:
             wanted = mirrored[entry.title]

@@ -1,5 +1,6 @@
 """From audio without labels to a saved extractor."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,8 @@ def fit_extractor(
     listed = list_audio(audio, root, sample_rate, frame_dim=config.model.frame_dim)
     require(listed, "there is no audio to fit an extractor to")
     model, em = for_input(config.model, listed, frame_rate), config.training.em
-    # Files that EM would not see need not be read.
+    # Files that EM would not see need not be read, and long ones need not be kept whole.
+    most = em.clips and math.ceil(2 * em.clips / len(listed))
     drawn = np.sort(np.random.default_rng(seed).permutation(len(listed))[: em.clips])
     entries = [listed[n].for_frames(model.frame_dim)._replace(labels=()) for n in drawn]
     with job(out, resources) as (workspace, device):
@@ -66,13 +68,13 @@ def fit_extractor(
         with seeded(seed):
             extractor = Extractor(model).to(device).eval()
         holder = AudioHolder(model.sample_rate, workspace)
-        clips, _ = read_clips(Manifest(entries), holder, skip_bad)
+        clips, _ = read_clips(Manifest(entries), holder, skip_bad, most)
         require(len(clips) > 1, "a matrix models how clips differ, so it needs more than one")
         clips = trim_padding(clips) if model.trim_padding else clips
         seen = min(len(clips), em.clips or len(clips))
         note(f"Fitting to {seen} clips, of {clips.seconds.mean():.1f} s on average")
         if seen < max(len(listed), len(clips)):
-            note("They are a random sample; `--training.em.clips null` takes all")
+            note("They are a sample; `--training.em.clips null` takes all")
         fitting.fit_extractor(extractor, clips.waveforms, em, seed, workspace=workspace)
         extractor = extractor.cpu()
         if out is not None:
