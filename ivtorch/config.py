@@ -11,6 +11,8 @@ from ivtorch.runtime.plugins import class_path
 MEMORY_GB, USUAL_RATE, USUAL_FRAME_RATE = 0.75, 16000, 100
 MFCC, PATCHES = "ivtorch.features.MFCC", "ivtorch.features.Patches"
 PRECOMPUTED, PRETRAINED = "ivtorch.features.Precomputed", "ivtorch.features.Pretrained"
+FRAME_GMM = "ivtorch.models.FrameGMM"
+Covariance = Literal["diagonal", "full"]
 
 
 def _require_positive(config: object, *names: str) -> None:
@@ -50,6 +52,9 @@ class StreamConfig:
         update_variances: Whether EM fits the matrix's residual variances; needs order 1.
         vad: Whether quiet frames are left out of the UBM and of all statistics.
         vad_db: A frame is quiet if it lies this many decibels below its clip's mean power.
+        covariance: Of the UBM's Gaussians.
+        aligner: Class path of a module whose posteriors take the place of the UBM's.
+        aligner_args: For its constructor, beside `sample_rate` and `components`.
     """
 
     features: str = MFCC
@@ -61,9 +66,14 @@ class StreamConfig:
     update_variances: bool = False
     vad: bool = False
     vad_db: float = 20.0
+    covariance: Covariance = "diagonal"
+    aligner: str | None = None
+    aligner_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.features = class_path(self.features)
+        self.aligner = class_path(self.aligner) if self.aligner else None
+        require(self.aligner or not self.aligner_args, "aligner_args need an aligner")
         require(0 < self.components <= 16384, "components must be 1 to 16,384")
         require(0 < self.rank <= 2048, "rank must be 1 to 2,048")
         require(0 <= self.damping <= 1, "damping must lie between 0 and 1")
@@ -71,10 +81,14 @@ class StreamConfig:
         require(0 <= self.vad_db <= 120, "vad_db must be 0 to 120")
         if self.vad:
             require(not self.uses(PRECOMPUTED), "vad needs audio: drop precomputed frames yourself")
-            require(
-                not self.feature_args.get("drop_repeats"),
-                "drop_repeats would shift the frames against the vad's mask",
-            )
+        require(
+            not (self.feature_args.get("drop_repeats") and (self.vad or self.aligner)),
+            "drop_repeats would shift the frames against a vad's mask or an aligner's scores",
+        )
+
+    def for_tracking(self) -> "StreamConfig":
+        """As a tracker can have it: every frame counts, and a diagonal UBM aligns them."""
+        return replace(self, vad=False, covariance="diagonal", aligner=None, aligner_args={})
 
     def uses(self, features: str) -> bool:
         """Whether it has these built-in features, by whichever of their paths."""
@@ -201,8 +215,9 @@ class ModelConfig:
         )
         self.trim_padding = self.trim_padding and not self.frame_dim
         require(
-            not any(stream.vad for stream in (self.tracker and self.tracker.streams) or ()),
-            "the tracker scores every moment, so its streams cannot have vad",
+            all(x == x.for_tracking() for x in (self.tracker and self.tracker.streams) or ()),
+            "the tracker scores every moment with diagonal UBMs, so its streams cannot have vad, "
+            "full covariances or an aligner",
         )
         require(0 <= self.words <= 8192, "words must be 0 to 8,192")
         require(self.window or not self.words, "words are kinds of window, so they need a window")
@@ -240,7 +255,7 @@ class ModelConfig:
         # It learns from scenes that are mixed as audio, each of which is heard only once.
         if self.tracker is None or self.window is None or self.frame_dim:
             return None
-        own = [replace(stream, vad=False) for stream in self.streams if not stream.uses(PRETRAINED)]
+        own = [stream.for_tracking() for stream in self.streams if not stream.uses(PRETRAINED)]
         usual = not own or own == _default_streams()
         streams = self.tracker.streams or (_tracking_streams() if usual else own)
         return replace(self.tracker, streams=streams)
@@ -256,6 +271,8 @@ class EMConfig:
         ubm_frames: A UBM sees about this many frames, drawn evenly from the clips; null for all.
         clips: EM sees at most this many clips; null for all.
         windows_per_clip: A matrix sees each clip whole, and this many of its windows.
+        realign_every: After every so many of a matrix's iterations but the last, its UBM's means
+            move to the origin that it has learnt, and the clips are aligned anew. 0 for never.
     """
 
     ubm_iterations: int = 8
@@ -263,9 +280,11 @@ class EMConfig:
     ubm_frames: int | None = 100_000
     clips: int | None = 1000
     windows_per_clip: int = 2
+    realign_every: int = 0
 
     def __post_init__(self) -> None:
         _require_positive(self, "ubm_iterations", "matrix_iterations", "ubm_frames", "clips")
+        require(self.realign_every >= 0, "realign_every must not be negative")
 
 
 @dataclass
@@ -300,7 +319,7 @@ class TuningConfig:
         pass_seconds: A rank with more audio in a step works through it in parts, twice. That
             bounds its memory and leaves the gradient exact.
         patience: `train` stops tuning on clips after this many epochs without a better score.
-        feature_rate: Adam's rate for a feature module that has parameters.
+        feature_rate: Adam's rate for a feature module or an aligner that has parameters.
         ubm_rate: Adam's rate for the UBMs.
         matrix_rate: Adam's rate for the matrices.
         backend_rate: Adam's rate for the back-ends.

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from ivtorch import backends, features
-from ivtorch.config import ModelConfig, StreamConfig, TrackerConfig
+from ivtorch.config import FRAME_GMM, ModelConfig, StreamConfig, TrackerConfig
 from ivtorch.detector import Detector
+from ivtorch.models.aligners import FrameGMM
 from ivtorch.models.extractor import Extractor
 from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.plugins import class_path
@@ -37,7 +38,7 @@ _DAMAGE = (
     RuntimeError,
     safetensors.SafetensorError,
 )
-_BUILT_IN = {
+_BUILT_IN = {FRAME_GMM, class_path(FrameGMM)} | {
     f"{module}.{name}"
     for package in (backends, features)
     for name in package.__all__
@@ -101,7 +102,7 @@ def load(
     Args:
         folder: As `save` wrote it.
         backend: The class, or its path, if the model has a back-end of your own.
-        features: Likewise for feature modules, which are matched by class name.
+        features: Likewise for feature modules and aligners, which are matched by class name.
         frame_head: Likewise for a frame head.
     """
     features = list(features)
@@ -184,9 +185,14 @@ def _editable(detector: Detector) -> dict[str, str]:
 
 def _streams(saved: list[dict[str, Any]], features: Iterable[str | type]) -> list[StreamConfig]:
     offered = {_name(path): path for path in map(class_path, features)}
+
+    def trusted(path: str) -> str:
+        return _trusted(path, offered.get(_name(path)), "features")
+
     streams = [StreamConfig(**stream) for stream in saved]
     for stream in streams:
-        stream.features = _trusted(stream.features, offered.get(_name(stream.features)), "features")
+        stream.features = trusted(stream.features)
+        stream.aligner = None if stream.aligner is None else trusted(stream.aligner)
     return streams
 
 

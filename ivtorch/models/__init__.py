@@ -1,5 +1,6 @@
 """The generative models, and the extractor that chains them."""
 
+from ivtorch.models.aligners import FrameGMM
 from ivtorch.models.extractor import Embeddings, Extractor
 from ivtorch.models.gmm import GMM, Statistics
 from ivtorch.models.hmm import HMM
@@ -15,6 +16,7 @@ __all__ = [
     "WCCN",
     "Embeddings",
     "Extractor",
+    "FrameGMM",
     "Statistics",
     "Stream",
     "TotalVariability",

@@ -97,7 +97,7 @@ class Extractor(nn.Module):
 
     def align(self, waveforms: Tensor, lengths: Tensor, runs: Runs | None) -> Iterator[Statistics]:
         for stream, features in zip(self, self.features(waveforms, lengths), strict=True):
-            yield stream.align(*features, runs, stream.mask(waveforms, lengths, *features))
+            yield stream.statistics(waveforms, lengths, runs, features)
 
     def vectors(self, aligned: Iterable[Statistics], with_occupancy: bool = False) -> Tensor:
         """From every stream's statistics."""

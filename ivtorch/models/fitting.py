@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ def fit_extractor(
         _sample(x, config, seed) for x in (ubm_waveforms or waveforms, waveforms)
     )
 
+    objectives: dict[str, list[float]] = {}
+
     def fit(
         name: str,
         models: Sequence[EMModel],
@@ -68,7 +71,8 @@ def fit_extractor(
             batches = measure()
             for number, model in enumerate(track(models, f"Fitting each {name}")):
                 batches.stream, keep = number, partial(workspace.save, keys[number])
-                report(f"{name}_{number}", fit_em(model, batches, iterations, seed + number, keep))
+                more = fit_em(model, batches, iterations, seed + number, keep)
+                objectives.setdefault(f"{name}_{number}", []).extend(more)
 
     def key(setting: object, clips: Sequence[Waveform]) -> str:
         model = extractor.config
@@ -83,16 +87,61 @@ def fit_extractor(
         held = _hold(workspace, ubm_key, extractor, for_ubms, measure, "Features")
         return _Batches(held, extractor.device, lambda values: values, _JOINED_FRAMES)
 
-    def statistics() -> _Batches:
+    def statistics(key: str) -> _Batches:
         measure = partial(_statistics, extractor, config.windows_per_clip, seed)
-        held = _hold(workspace, matrix_key, extractor, for_matrices, measure, "Statistics")
+        held = _hold(workspace, key, extractor, for_matrices, measure, "Statistics")
         return _Batches(held, extractor.device, Statistics, _JOINED_STATISTICS)
 
-    ubm_key = key(["frames", most], for_ubms)
-    fit("ubm", [s.ubm for s in extractor], config.ubm_iterations, ubm_key, frames)
-    matrix_key = key(["statistics", config.windows_per_clip], for_matrices)
-    matrices = [stream.variability for stream in extractor]
-    fit("matrix", matrices, config.matrix_iterations, matrix_key, statistics)
+    matrices, last = [stream.variability for stream in extractor], config.matrix_iterations
+    done, every = min(int(x.em_iterations) for x in matrices), config.realign_every or last
+    with _evaluating(extractor):
+        ubm_key = key(["frames", most], for_ubms)
+        fit("ubm", [s.ubm for s in extractor], config.ubm_iterations, ubm_key, frames)
+        for end in (x for x in (*range(every, last, every), last) if x > done):
+            alignment = key(
+                ["statistics", config.windows_per_clip, (end - 1) // every], for_matrices
+            )
+            aligned = cache(partial(statistics, alignment))
+            fit("matrix", matrices, end, alignment, aligned)
+            if end < last:
+                _realign(extractor, aligned, workspace, alignment, end)
+    for name, values in objectives.items():
+        report(name, values)
+
+
+@contextmanager
+def _evaluating(extractor: Extractor) -> Iterator[None]:
+    """EM must not see a network's dropout, nor move its running statistics."""
+    modes = {module: module.training for module in extractor.modules()}
+    extractor.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _realign(
+    extractor: Extractor,
+    aligned: Callable[[], "_Batches"],
+    workspace: Workspace,
+    key: str,
+    iteration: int,
+) -> None:
+    """Move each UBM's means to its matrix's origin, which outdates the statistics of this key."""
+    own = f"{key}-origins-at-{iteration}"
+    if (origins := workspace.load(own)) is None:
+        streams = enumerate(extractor)
+        origins = [s.variability.origin(replace(aligned(), stream=n)) for n, s in streams]
+        workspace.save(own, origins)
+    for stream, origin in zip(extractor, origins, strict=True):
+        stream.ubm.mixture.shift(origin[: stream.dim].to(stream.device))
+    ranks.wait()
+    spilled = workspace.path(f"{key}-{'[0-9a-f]' * 32}")
+    for path in spilled.parent.glob(spilled.name):
+        # Windows keeps a file that is still mapped.
+        with suppress(OSError):
+            path.unlink()
 
 
 def _sample(waveforms: Sequence[Waveform], config: EMConfig, seed: int) -> list[Waveform]:
@@ -101,9 +150,11 @@ def _sample(waveforms: Sequence[Waveform], config: EMConfig, seed: int) -> list[
 
 
 def _probe(extractor: Extractor) -> list[Tensor]:
-    """The features of a fixed sound, which show a change in a user's own code."""
+    """The features and posteriors of a fixed sound, which show a change in a user's own code."""
     sound = torch.randn(extractor.config.sample_rate, generator=torch.Generator().manual_seed(0))
-    return [x.flatten().cpu() for x, _ in extractor.features(*pad([sound], extractor.device))]
+    audio = pad([sound], extractor.device)
+    aligned = (stream.aligner(*audio) for stream in extractor if stream.aligner is not None)
+    return [x.flatten().cpu() for x, _ in (*extractor.features(*audio), *aligned)]
 
 
 def _hold(
@@ -181,6 +232,8 @@ def _frames(
         else:
             active, sizes = mask.flatten().nonzero()[:, 0], mask.sum(1)
             rows = active[_draw(starts_of(sizes), sizes, clips, most, seed)]
+        if (posteriors := stream.posteriors(padded, lengths, features, counts)) is not None:
+            features = torch.cat([features, posteriors], 2)
         kept.append((features.flatten(0, 1).index_select(0, rows.to(features.device)),))
     return kept
 

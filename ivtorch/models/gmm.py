@@ -1,4 +1,4 @@
-"""The diagonal Gaussian mixture that serves as universal background model (UBM)."""
+"""The Gaussian mixture that serves as universal background model (UBM)."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -7,19 +7,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ivtorch.config import Covariance
 from ivtorch.em import EMModel, Sums
 from ivtorch.functional.blocks import Runs, cut_blocks
-from ivtorch.functional.gaussians import LN2, block_moments, expand, mixture_moments
-from ivtorch.functional.product import product
-from ivtorch.models.mixture import Mixture
+from ivtorch.functional.gaussians import (
+    LN2,
+    block_moments,
+    log_joints,
+    mixture_moments,
+    weighted_moments,
+)
+from ivtorch.functional.product import as_float64
+from ivtorch.models.mixture import FullMixture, Mixture
+from ivtorch.runtime.errors import require
 
 # A whole clip is aligned in blocks of at most this many frames, which stay in cache.
 _LONGEST_BLOCK = 2048
+_MIXTURES = {"diagonal": Mixture, "full": FullMixture}
 
 
 class Statistics(NamedTuple):
     """Baum-Welch statistics, centred and whitened by the UBM: `z = (x − μ_c) / σ_c`.
 
+    With full covariances, `z = A_c (x − μ_c)` for the triangle with `A_cᵀ A_c = Σ_c⁻¹`.
     Components come last, which is how the product yields them and what vectorises best.
     """
 
@@ -47,22 +57,29 @@ class Statistics(NamedTuple):
 
 
 class GMM(EMModel[Tensor]):
-    """`p(x) = Σ_c π_c N(x; μ_c, diag σ²_c)`. An EM batch is frames `(T, D)`.
+    """`p(x) = Σ_c π_c N(x; μ_c, Σ_c)`. An EM batch is frames `(T, D)`.
 
     Args:
         components: C.
         dim: D.
+        covariance: The form of each Σ.
         **limits: `variance_floor` and `min_count`, as in `Mixture`.
     """
 
-    def __init__(self, components: int, dim: int, **limits: float) -> None:
+    def __init__(
+        self, components: int, dim: int, covariance: Covariance = "diagonal", **limits: float
+    ) -> None:
         super().__init__()
-        self.mixture = Mixture((components,), dim, **limits)
+        require(covariance in _MIXTURES, f"covariance must be diagonal or full, not {covariance!r}")
+        self.mixture: Mixture = _MIXTURES[covariance]((components,), dim, **limits)
 
     def forward(self, frames: Tensor) -> Tensor:
         """`ln p(x)`: `(..., T, D)` → `(..., T)`."""
-        expanded = expand(self.mixture.standardise(frames))
-        return product(expanded, self.mixture.coefficients().T * LN2).logsumexp(-1)
+        return self.log_joints(frames).logsumexp(-1)
+
+    def log_joints(self, frames: Tensor) -> Tensor:
+        """`ln p(x, c)`: `(..., T, D)` → `(..., T, C)`."""
+        return log_joints(self.mixture.standardise(frames), self.mixture.coefficients())
 
     def statistics(
         self,
@@ -71,32 +88,31 @@ class GMM(EMModel[Tensor]):
         runs: Runs | None = None,
         order: int = 1,
         mask: Tensor | None = None,
+        posteriors: Tensor | None = None,
     ) -> Statistics:
         """Of each clip in `(B, T, D)`, or else of each of the runs. Order 2 adds the squares.
 
-        With a mask `(B, T)`, only the frames in it count.
+        With a mask `(B, T)`, only the frames in it count. Posteriors `(B, T, C)` take the place
+        of the mixture's own, which then only centres and whitens.
         """
+        mixture, dim = self.mixture, features.shape[-1]
         runs = runs or Runs.whole((lengths - 1) // _LONGEST_BLOCK + 1)
-        frames, real = cut_blocks(self.mixture.standardise(features), lengths, runs.blocks)
+        frames, real = cut_blocks(mixture.standardise(features), lengths, runs.blocks)
         if mask is not None:
             real = real & cut_blocks(mask[..., None], lengths, runs.blocks)[0][..., 0]
-        moments = runs.sum(block_moments(frames, real, self.mixture.coefficients(), order))
-        dim = features.shape[-1]
-        counts, first, second = moments.split([1, dim, (order - 1) * dim], 1)
-        means = self.mixture.locations.T.contiguous()
-        precision = torch.exp(-self.mixture.log_variances.T.contiguous() / 2)
-        centred = torch.addcmul(first, counts, means, value=-1)
-        if order == 1:
-            return Statistics(counts[:, 0], centred * precision)
-        squares = torch.addcmul(second, first + centred, means, value=-1) * precision.square()
-        return Statistics(counts[:, 0], centred * precision, squares)
+        if posteriors is None:
+            moments = block_moments(frames, real, mixture.coefficients(), order)
+        else:
+            shares = cut_blocks(posteriors, lengths, runs.blocks)[0] * real[..., None]
+            moments = weighted_moments(frames, shares, mixture.terms if order == 2 else 1 + dim)
+        counts, first, second = runs.sum(moments).split([1, dim, moments.shape[1] - 1 - dim], 1)
+        return Statistics(counts[:, 0], *mixture.whitened(counts, first, second))
 
     @torch.no_grad()
     def adapted(self, counts: Tensor, sums: Tensor, relevance: float = 16.0) -> "GMM":
         """A copy with MAP means `μ + σ Σγz / (N + relevance)`, from N `(C,)` and Σγz `(D, C)`."""
         model = copy.deepcopy(self)
-        spreads = (self.mixture.log_variances / 2).exp()
-        model.mixture.locations.add_(spreads * (sums / (counts + relevance)).T)
+        model.mixture.shift(sums / (counts + relevance))
         return model
 
     def empty_batch(self) -> Tensor:
@@ -112,3 +128,34 @@ class GMM(EMModel[Tensor]):
 
     def m_step(self, sums: Sums) -> None:
         self.mixture.update(sums["moments"])
+
+
+class AlignedGMM(GMM):
+    """The Gaussians of components whose posteriors come from elsewhere, such as a network.
+
+    An EM batch is frames with their posteriors appended, `(T, D + C)`. One iteration is exact.
+    """
+
+    def _split(self, batch: Tensor) -> tuple[Tensor, ...]:
+        return batch.tensor_split([len(self.mixture.centre)], 1)
+
+    def empty_batch(self) -> Tensor:
+        return self.mixture.centre.new_zeros(0, sum(self.mixture.locations.shape))
+
+    def initialise(self, batches: Iterable[Tensor], generator: torch.Generator) -> None:
+        super().initialise((self._split(batch)[0] for batch in batches), generator)
+
+    def e_step(self, batch: Tensor) -> Sums:
+        """The objective is `Σ γ ln p(x, c)`."""
+        mixture = self.mixture
+        moments = as_float64(mixture.centre.new_zeros(len(mixture.logits), mixture.terms))
+        for frames, posteriors in map(self._split, batch.split(_LONGEST_BLOCK)):
+            standardised = mixture.standardise(frames)[None]
+            more = weighted_moments(standardised, posteriors[None], mixture.terms)
+            moments += as_float64(more[0].T)
+        objective = (moments * as_float64(mixture.coefficients())).sum() * LN2
+        return {"moments": moments, "objective": objective, "frames": moments[:, 0].sum()}
+
+    def m_step(self, sums: Sums) -> None:
+        # The aligner would not follow a component that moved to another's frames.
+        self.mixture.update(sums["moments"], reseed=False)

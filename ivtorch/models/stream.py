@@ -8,7 +8,8 @@ from ivtorch.functional.blocks import Runs, cut_blocks
 from ivtorch.functional.gaussians import LN2, expand
 from ivtorch.functional.product import product
 from ivtorch.functional.projection import projected_moments
-from ivtorch.models.gmm import GMM, Statistics
+from ivtorch.models.aligners import frame_posteriors
+from ivtorch.models.gmm import GMM, AlignedGMM, Statistics
 from ivtorch.models.vad import active_frames
 from ivtorch.models.variability import TotalVariability
 from ivtorch.runtime.errors import require
@@ -26,7 +27,9 @@ class Stream(nn.Module):
         self.config, self.sample_rate = config, sample_rate
         self.features = construct(config.features, sample_rate=sample_rate, **config.feature_args)
         self.dim = dim = _feature_dim(self.features, sample_rate)
-        self.ubm = GMM(config.components, dim)
+        self.aligner = _aligner(config, sample_rate)
+        kind = GMM if self.aligner is None else AlignedGMM
+        self.ubm = kind(config.components, dim, config.covariance)
         self.variability = TotalVariability(
             config.components, config.order * dim, config.rank, config.update_variances
         )
@@ -53,14 +56,30 @@ class Stream(nn.Module):
         audio, range_db = (waveforms, lengths), self.config.vad_db
         return active_frames(self.features, audio, (features, counts), self.sample_rate, range_db)
 
+    def posteriors(
+        self, waveforms: Tensor, lengths: Tensor, features: Tensor, counts: Tensor
+    ) -> Tensor | None:
+        """`(B, T, C)`: the aligner's, for the waveforms' features. None if the UBM aligns."""
+        if self.aligner is None:
+            return None
+        features = features.to(self.ubm.mixture.centre)
+        return frame_posteriors(*self.aligner(waveforms, lengths), features, counts)
+
     def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
         """`(B, S)` → `(B, R)`."""
         return self.variability(self.observe(self.statistics(waveforms, lengths)))
 
-    def statistics(self, waveforms: Tensor, lengths: Tensor) -> Statistics:
-        """Of each clip in `(B, S)`."""
-        features = self.features(waveforms, lengths)
-        return self.align(*features, None, self.mask(waveforms, lengths, *features))
+    def statistics(
+        self,
+        waveforms: Tensor,
+        lengths: Tensor,
+        runs: Runs | None = None,
+        features: tuple[Tensor, Tensor] | None = None,
+    ) -> Statistics:
+        """Of each clip in `(B, S)`, or of the runs. `features` are the clips', if at hand."""
+        features = features or self.features(waveforms, lengths)
+        heard = (waveforms, lengths, *features)
+        return self.align(*features, runs, self.mask(*heard), self.posteriors(*heard))
 
     def align(
         self,
@@ -68,10 +87,12 @@ class Stream(nn.Module):
         lengths: Tensor,
         runs: Runs | None = None,
         mask: Tensor | None = None,
+        posteriors: Tensor | None = None,
     ) -> Statistics:
         """The UBM's statistics, of the order that this stream needs."""
         order = 2 if self.config.update_variances else self.config.order
-        return self.ubm.statistics(features.to(self.ubm.mixture.centre), lengths, runs, order, mask)
+        features = features.to(self.ubm.mixture.centre)
+        return self.ubm.statistics(features, lengths, runs, order, mask, posteriors)
 
     def observe(self, statistics: Statistics) -> Statistics:
         """What the matrix explains.
@@ -127,6 +148,20 @@ def occupancy(counts: Tensor) -> Tensor:
     """`ln(N_c / Σ N)`, scaled to vary a little less than a unit i-vector does: `(N, C)`."""
     shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
     return torch.log1p(shares / _LEAST_SHARE) * (0.5 / counts.shape[1] ** 0.5)
+
+
+def _aligner(config: StreamConfig, sample_rate: int) -> nn.Module | None:
+    if config.aligner is None:
+        return None
+    sizes = {"sample_rate": sample_rate, "components": config.components}
+    aligner = construct(config.aligner, **sizes, **config.aligner_args)
+    require(isinstance(aligner, nn.Module), f"{config.aligner} is not an nn.Module")
+    scored = _feature_dim(aligner, sample_rate)
+    require(
+        scored == config.components,
+        f"{config.aligner} gives {scored} scores a frame, but components is {config.components}",
+    )
+    return aligner
 
 
 def _feature_dim(features: nn.Module, sample_rate: int) -> int:

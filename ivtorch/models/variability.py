@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ivtorch.em import EMModel, Sums
+from ivtorch.em import EMModel, Sums, accumulate
 from ivtorch.functional.latent import matrix_grams, posterior_mean, posterior_moments
 from ivtorch.functional.product import as_float64, chunk_length, product
 from ivtorch.functional.symmetric import Bands, cholesky, solve
@@ -121,6 +121,31 @@ class TotalVariability(EMModel[Statistics]):
         prior = _factor([band[-1:] / sums["clips"] for band in bands], 0.0)[0]
         turned = prior @ self._grading(prior, sums["counts"] / sums["clips"])
         self.matrix.copy_(product(self.matrix, turned.to(self.matrix)))
+
+    @torch.no_grad()
+    def origin(self, batches: Iterable[Statistics]) -> Tensor:
+        """EM's estimate of b in `N(b_c + T_c w, Σ_c)`, which is otherwise taken to be zero.
+
+        `b_c = Σ (F_c − N_c T_c w) / Σ N_c + T_c mean(w)`: `(D, C)`. The second term is minimum
+        divergence for the prior's mean. Ranks call this together, as they do EM.
+        """
+
+        def measure(batch: Statistics) -> Sums:
+            means, counts = self(batch), as_float64(batch.counts)
+            return {
+                "counts": counts.sum(0),
+                "sums": as_float64(batch.sums.sum(0)),
+                "weighted": counts.T @ as_float64(means),
+                "means": as_float64(means).sum(0),
+                "clips": counts.new_tensor(len(means)),
+            }
+
+        with self.unchanged():
+            sums = accumulate(measure, batches, self.empty_batch())
+        counts = sums["counts"]
+        surplus = sums["weighted"] / counts[:, None] - sums["means"] / sums["clips"]
+        origin = sums["sums"] / counts - (as_float64(self.matrix) * surplus).sum(-1)
+        return origin.where(counts > _MIN_COUNT, 0).to(self.matrix)
 
     def _grading(self, prior: Tensor, counts: Tensor) -> Tensor:
         """Q, from one QR step on a typical clip's precision, which it leaves nearly diagonal.

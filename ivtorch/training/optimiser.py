@@ -32,10 +32,9 @@ def new_optimiser(
         return own | {"name": name, "params": list(nn.ModuleList(parts).parameters())}
 
     def streams(prefix: str, extractor: Extractor, **more: Any) -> list[dict[str, Any]]:
+        networks = [x for s in extractor for x in (s.features, s.aligner) if x is not None]
         return [
-            group(
-                f"{prefix}features", [s.features for s in extractor], tuning.feature_rate, **more
-            ),
+            group(f"{prefix}features", networks, tuning.feature_rate, **more),
             group(f"{prefix}ubms", [s.ubm for s in extractor], tuning.ubm_rate, **more),
             group(
                 f"{prefix}matrices", [s.variability for s in extractor], tuning.matrix_rate, **more
