@@ -18,6 +18,9 @@ from ivtorch.functional.quadratic import pair_coefficients, pair_products
 LN2 = math.log(2)
 # Terms this far below the largest are lost even in float64, and flooring them avoids denormals.
 _FLOOR = -60.0
+# A frame's pairs count as a row of this width, which gives a core 1,024 frames at a time. They
+# outgrow the cache, but with fewer frames, reading the coefficients would cost more.
+_FULL_ROW = 512
 
 
 def _is_full(dim: int, terms: int) -> bool:
@@ -26,14 +29,21 @@ def _is_full(dim: int, terms: int) -> bool:
 
 def _chunk_length(frames: Tensor, components: int, terms: int) -> int:
     """Twice a cacheful of rows: the products dominate here, and each has a set-up cost."""
-    widest = max(components, terms * _is_full(frames.shape[-1], terms))
+    widest = max(components, _FULL_ROW * _is_full(frames.shape[-1], terms))
     return chunk_length(frames.shape[1:-1].numel() * widest // 2, frames.device)
 
 
 def expand(frames: Tensor, terms: int = 0) -> Tensor:
     """`x → [1, x, x²]`, or with all `pair_products` if there are more terms: `(..., P)`."""
-    products = pair_products(frames) if _is_full(frames.shape[-1], terms) else frames * frames
-    return torch.cat([torch.ones_like(frames[..., :1]), frames, products], -1)
+    dim, ones = frames.shape[-1], torch.ones_like(frames[..., :1])
+    if not _is_full(dim, terms):
+        return torch.cat([ones, frames, frames * frames], -1)
+    if frames.requires_grad:
+        return torch.cat([ones, frames, pair_products(frames)], -1)
+    expanded = frames.new_empty(*frames.shape[:-1], terms)
+    expanded[..., : 1 + dim] = torch.cat([ones, frames], -1)
+    pair_products(frames, out=expanded[..., 1 + dim :])
+    return expanded
 
 
 def coefficients(log_weights: Tensor, means: Tensor, log_variances: Tensor) -> Tensor:
@@ -72,15 +82,21 @@ def mixture_moments(frames: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
     `frames` is `(T, D)` and `weights` comes from `coefficients`.
     """
-    moments = as_float64(weights.new_zeros(weights.T.shape))
+    full = _is_full(frames.shape[-1], weights.shape[1])
+    moments = as_float64(
+        torch.zeros_like(weights.T) if full else weights.new_zeros(weights.T.shape)
+    )
     likelihood = moments.new_zeros(())
     with torch.no_grad(), full_precision(frames.device):
         for chunk in frames.split(_chunk_length(frames, *weights.shape)):
             expanded = expand(chunk, weights.shape[1])
             densities = multiply(expanded, weights.T)
             total, log_total = exponentiate_(densities, -1)
-            # Dividing the narrow factor is cheaper than normalising the posteriors.
-            moments += multiply(expanded.div_(total).T, densities).to(moments.device)
+            # Whichever factor is usually the narrow one is divided, and transposed.
+            if full:
+                moments += multiply(densities.div_(total).T, expanded).T.to(moments.device)
+            else:
+                moments += multiply(expanded.div_(total).T, densities).to(moments.device)
             likelihood += log_total.sum().to(moments.device)
     return moments.T, likelihood * LN2
 

@@ -13,11 +13,12 @@ def pair_count(dim: int) -> int:
     return dim * (dim // 2 + 1)
 
 
-def pair_products(values: Tensor) -> Tensor:
-    """`(..., D)` → `(..., pairs)`."""
+def pair_products(values: Tensor, out: Tensor | None = None) -> Tensor:
+    """`(..., D)` → `(..., pairs)`. Writing them to `out` gives no gradient."""
     dim = values.shape[-1]
     turned = torch.cat([values, values[..., : dim // 2]], -1).unfold(-1, dim, 1)
-    return (turned * values[..., None, :]).flatten(-2)
+    out = out if out is None else out.view(turned.shape)
+    return torch.mul(turned, values[..., None, :], out=out).flatten(-2)
 
 
 def _places(dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
