@@ -123,7 +123,7 @@ class Detector(nn.Module):
                 yield Judgement(scores, opinions[number], windows[number].cpu())
 
         with self.extractor.unchanged():
-            return map_batches(judge, waveforms, self.fusion.device)
+            return map_batches(judge, waveforms, self.fusion.device, self)
 
     def score_each(self, waveforms: Sequence[Waveform]) -> Tensor:
         """The scores `(N, K)` that `tag` gives to clips, on the CPU."""

@@ -11,6 +11,7 @@ from ivtorch.functional.product import as_float64
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.progress import track
+from ivtorch.runtime.threads import stop_if_abandoned
 
 Batch = TypeVar("Batch")
 Sums = dict[str, Tensor]
@@ -47,6 +48,7 @@ def accumulate(measure: Callable[[Batch], Sums], batches: Iterable[Batch], empty
     """Sum `measure` over this rank's batches, and then over the ranks."""
     total: Sums = {}
     for batch in batches:
+        stop_if_abandoned()
         for name, value in measure(batch).items():
             total[name] = total[name].add_(value) if name in total else as_float64(value)
     return {

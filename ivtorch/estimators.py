@@ -63,7 +63,7 @@ class _Estimator(BaseEstimator):
         if not model.frame_dim and (dim := frame_dim_of(rows.entries)):
             model = model.for_frames(dim, self.frame_rate or USUAL_FRAME_RATE)
         sizes: dict[str, Any] = {"components": self.components, "rank": self.rank}
-        given = {name: int(size) for name, size in sizes.items() if size is not None}
+        given: Any = {name: int(size) for name, size in sizes.items() if size is not None}
         require(not given or self.extractor is None, "a fitted extractor's sizes cannot change")
         streams = [replace(stream, **given) for stream in model.streams]
         return replace(config, model=replace(model, streams=streams))

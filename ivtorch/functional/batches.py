@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ivtorch.runtime.progress import track
+from ivtorch.runtime.threads import side_by_side
 from ivtorch.runtime.waveforms import Waveform, load_ahead
 
 Row = TypeVar("Row")
@@ -60,9 +61,16 @@ def map_batches(
     function: Callable[[Tensor, Tensor], Iterable[Row]],
     clips: Sequence[Waveform],
     device: torch.device | None = None,
+    model: nn.Module | None = None,
 ) -> list[Row]:
-    """Each clip's row of `function(values, lengths)`, which is given padded batches."""
-    rows: dict[int, Row] = {}
-    for batch, values, lengths in padded_batches(clips, device, "Clips"):
-        rows |= zip(batch, function(values, lengths), strict=True)
+    """Each clip's row of `function(values, lengths)`, which is given padded batches.
+
+    If the function only runs this `model`, batches may run side by side.
+    """
+
+    def numbered(batch: tuple[list[int], Tensor, Tensor]) -> dict[int, Row]:
+        return dict(zip(batch[0], function(*batch[1:]), strict=True))
+
+    parts = side_by_side(numbered, padded_batches(clips, device, "Clips"), model)
+    rows = {index: row for part in parts for index, row in part.items()}
     return [rows[index] for index in range(len(clips))]

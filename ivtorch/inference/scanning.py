@@ -45,8 +45,8 @@ def scan_each(
     finder = model if isinstance(model, Tracker) else model.tracker or model
     thresholds = finder.thresholds.cpu() if thresholds is None else thresholds
     if isinstance(finder, Tracker):
-        return scan_with(TrackScanner(finder, thresholds), recordings)
-    return scan_with(SpanScanner(finder, thresholds), recordings)
+        return scan_with(TrackScanner(finder, thresholds), recordings, finder)
+    return scan_with(SpanScanner(finder, thresholds), recordings, finder)
 
 
 def tag_each(detector: Detector, recordings: Recordings) -> Iterator[Tagged | InputError]:
@@ -54,7 +54,7 @@ def tag_each(detector: Detector, recordings: Recordings) -> Iterator[Tagged | In
     if detector.config.trim_padding:
         recordings = (without_padding(x, detector.config.sample_rate) for x in recordings)
     if detector.tracker:
-        return scan_with(_Tagger(detector, detector.tracker), recordings)
+        return scan_with(_Tagger(detector, detector.tracker), recordings, detector)
     scans = scan_each(detector, recordings)
     return (x if isinstance(x, InputError) else Tagged(x.scores, x.present) for x in scans)
 

@@ -106,8 +106,9 @@ class Searcher:
     @torch.no_grad()
     def vectors(self, waveforms: Sequence[Tensor]) -> list[Tensor]:
         """Each one's block vectors `(T, E)`, on the CPU."""
-        device = self.tracker.centre.device
-        return [x.float().cpu() for x in map_batches(self.tracker.vectors, waveforms, device)]
+        tracker = self.tracker
+        spans = map_batches(tracker.vectors, waveforms, tracker.centre.device, tracker)
+        return [x.float().cpu() for x in spans]
 
     def stretches(self, span: Tensor, vectors: Tensor) -> Iterator[tuple[Stretch, Tensor, Tensor]]:
         """Those that are not silent, each with its samples and its vector before the metric."""

@@ -3,14 +3,11 @@
 import json
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count, tee
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import torch
 
 from ivtorch.config import plain
 from ivtorch.data.entries import Entry
@@ -26,6 +23,7 @@ from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.fingerprints import fingerprint
 from ivtorch.runtime.progress import bar, note
+from ivtorch.runtime.threads import side_by_side, workers_for
 from ivtorch.workspace import write_whole
 
 TABLE, RECORD = "detections.tsv", "detections.json"
@@ -71,7 +69,7 @@ def detect_into(
     tasks, names = ranks.from_first(lambda: _plan(audio, root, dim, out, model, companions))
     mine, faults = deque(ranks.share(tasks)), []
 
-    def work() -> None:
+    def work(_: int) -> None:
         taken, reading = tee(_emptying(mine))
         recordings = (stream_entry(task.entry, rate) for task in reading)
         for (entry, name, changed), scan in zip(
@@ -87,11 +85,9 @@ def detect_into(
             progress.update()
 
     with bar("Recordings", len(mine)) as progress:
-        try:
-            # Without a tracker, a model keeps products of its matrices that threads cannot share.
-            _on_each_core(work, len(mine) if detector.tracker else 1)
-        finally:
-            mine.clear()
+        # With enough recordings, each core decodes its own. Else they share each one's spans.
+        workers = workers_for(detector)
+        list(side_by_side(work, range(workers if len(mine) >= workers else 1), detector))
     everyones = [fault for some in ranks.gather(faults) for fault in some]
     ranks.from_first(lambda: _combine(out, names))
     for fault in everyones:
@@ -160,23 +156,6 @@ def _emptying(tasks: deque[_Task]) -> Iterator[_Task]:
     with suppress(IndexError):
         while True:
             yield tasks.popleft()
-
-
-def _on_each_core(work: Callable[[], None], most: int) -> None:
-    """Recordings side by side on one thread each scale better than threads within an operation."""
-    threads = torch.get_num_threads()
-    if min(threads, most) <= 1:
-        return work()
-    workers = min(threads, most)
-    pool = ThreadPoolExecutor(
-        workers, initializer=torch.set_num_threads, initargs=(threads // workers,)
-    )
-    try:
-        for running in [pool.submit(work) for _ in range(workers)]:
-            running.result()
-    finally:
-        pool.shutdown(wait=False)
-        torch.set_num_threads(threads)
 
 
 def _combine(out: Path, names: Sequence[str]) -> None:

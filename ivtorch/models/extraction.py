@@ -25,11 +25,11 @@ _SOLVED_TOGETHER = 64
 def embed_clips(extractor: Extractor, waveforms: Sequence[Waveform]) -> Embeddings:
     """What back-ends score. Ranks that call this together share the work."""
 
+    def each(padded: Tensor, lengths: Tensor) -> list[Embeddings]:
+        return extractor.embed(padded, lengths).to("cpu").each()
+
     def embed(mine: Sequence[Waveform]) -> Embeddings:
-        device = extractor.device
-        return Embeddings.join(
-            map_batches(lambda *batch: extractor.embed(*batch).to("cpu").each(), mine, device)
-        )
+        return Embeddings.join(map_batches(each, mine, extractor.device, extractor))
 
     with extractor.unchanged():
         parts, places = ranks.in_shares(embed, waveforms)
@@ -47,7 +47,7 @@ def recording_ivectors(
     extractor: Extractor, recordings: Recordings
 ) -> Iterator[Tensor | InputError]:
     """For each recording: its i-vector on the CPU, or the error that reading it raised."""
-    results = scan_with(_Aligner(extractor), recordings)
+    results = scan_with(_Aligner(extractor), recordings, extractor)
     while some := list(islice(results, _SOLVED_TOGETHER)):
         read = [x for x in some if not isinstance(x, InputError)]
         with torch.no_grad():
@@ -62,7 +62,7 @@ def window_ivectors(
     """For each recording: its windows' starts, ends and i-vectors, or the error of reading it."""
     require(0.01 <= window <= _PART_SECONDS, f"a window must last 0.01 to {_PART_SECONDS} seconds")
     require(0.01 <= hop <= window, "a hop must last from 0.01 seconds to a window")
-    return scan_with(_Windows(extractor, window, hop), recordings)
+    return scan_with(_Windows(extractor, window, hop), recordings, extractor)
 
 
 class _Windows:

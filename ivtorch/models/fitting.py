@@ -21,6 +21,7 @@ from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.fingerprints import fingerprint
 from ivtorch.runtime.progress import track
+from ivtorch.runtime.threads import side_by_side
 from ivtorch.runtime.waveforms import Waveform, load_ahead
 from ivtorch.workspace import Store, Workspace
 
@@ -69,9 +70,14 @@ def fit_extractor(
                 model.load_state_dict(state)
         if min(int(model.em_iterations) for model in models) < iterations:
             batches = measure()
-            for number, model in enumerate(track(models, f"Fitting each {name}")):
-                batches.stream, keep = number, partial(workspace.save, keys[number])
-                more = fit_em(model, batches, iterations, seed + number, keep)
+
+            def one(n: int) -> list[float]:
+                own, keep = replace(batches, stream=n), partial(workspace.save, keys[n])
+                return fit_em(models[n], own, iterations, seed + n, keep)
+
+            # Ranks have to exchange their sums in one order.
+            runs = side_by_side(one, range(len(models)), None if ranks.together() else extractor)
+            for number, more in enumerate(track(runs, f"Fitting each {name}", len(models))):
                 objectives.setdefault(f"{name}_{number}", []).extend(more)
 
     def key(setting: object, clips: Sequence[Waveform]) -> str:
@@ -178,8 +184,11 @@ def _hold(
     }
     missing = [n for n in range(len(batches)) if n not in held]
     audio = load_ahead([waveforms[clip] for clip in batches[n]] for n in missing)
-    for n, clips in zip(track(missing, description), audio, strict=True):
-        parts = measure(batches[n], *pad(clips, extractor.device))
+    inputs = zip((batches[n] for n in missing), audio, strict=True)
+    measured = side_by_side(
+        lambda x: measure(x[0], *pad(x[1], extractor.device)), inputs, extractor
+    )
+    for n, parts in zip(track(missing, description), measured, strict=True):
         fits = store.has_room(sum(x.nbytes for part in parts for x in part))
         held[n] = partial(list, parts) if fits else store.on_disk(keys[n], parts)
     return [held[n] for n in range(len(batches))]

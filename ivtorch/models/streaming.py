@@ -1,14 +1,14 @@
 """Recordings of any length and number, worked through in batches of spans, in bounded memory."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ivtorch.runtime.errors import InputError
+from ivtorch.runtime.threads import side_by_side, stop_if_abandoned
 
 Result = TypeVar("Result")
 Scored = TypeVar("Scored")
@@ -50,35 +50,46 @@ class Scanner(Protocol[Scored, Whole]):
 class _Recording:
     samples: int = 0
     error: InputError | None = None
-    read: bool = False
     scored: list[Any] = field(default_factory=list)
 
 
-def scan_with(
-    scanner: Scanner[Any, Result], recordings: Recordings
-) -> Iterator[Result | InputError]:
-    """For each recording, its result or the error that reading it raised."""
-    waiting: deque[_Recording] = deque()
-    batch: list[tuple[_Recording, Span]] = []
+class _Batch(NamedTuple):
+    spans: list[Span]
+    owners: list[_Recording]
+    ended: list[_Recording]
+    """Those that have no span in a later batch."""
 
-    def flush() -> Iterator[Result | InputError]:
-        if batch:
-            owners, spans = zip(*batch, strict=True)
-            for owner, scored in zip(owners, scanner.score(spans), strict=True):
-                owner.scored.append(scored)
-            batch.clear()
-        while waiting and waiting[0].read:
-            recording = waiting.popleft()
+
+def scan_with(
+    scanner: Scanner[Any, Result], recordings: Recordings, model: nn.Module | None = None
+) -> Iterator[Result | InputError]:
+    """For each recording, its result or the error that reading it raised.
+
+    If scoring only runs this `model`, batches are scored side by side while the next are read.
+    """
+
+    def score(batch: _Batch) -> tuple[_Batch, Sequence[Any]]:
+        stop_if_abandoned()
+        return batch._replace(spans=[]), scanner.score(batch.spans) if batch.spans else []
+
+    for batch, scores in side_by_side(score, _batches(scanner, recordings), model):
+        for owner, scored in zip(batch.owners, scores, strict=True):
+            owner.scored.append(scored)
+        for recording in batch.ended:
             yield recording.error or scanner.assemble(recording.scored, recording.samples)
 
+
+def _batches(scanner: Scanner, recordings: Recordings) -> Iterator[_Batch]:
+    batch, samples = _Batch([], [], []), 0
     for pieces in recordings:
-        waiting.append(recording := _Recording())
-        for span in _spans(scanner, pieces, recording):
-            batch.append((recording, span))
-            if sum(len(x.samples) for _, x in batch) >= _BATCH_SECONDS * scanner.sample_rate:
-                yield from flush()
-        recording.read = True
-    yield from flush()
+        for span in _spans(scanner, pieces, recording := _Recording()):
+            batch.spans.append(span)
+            batch.owners.append(recording)
+            if (samples := samples + len(span.samples)) >= _BATCH_SECONDS * scanner.sample_rate:
+                yield batch
+                batch, samples = _Batch([], [], []), 0
+        batch.ended.append(recording)
+    yield batch
 
 
 def raising(results: Iterable[Result | InputError]) -> Iterator[Result]:

@@ -69,7 +69,7 @@ class Tracker(nn.Module):
     @torch.no_grad()
     def track_each(self, waveforms: Sequence[Waveform]) -> list[Tensor]:
         """`forward` for any number of clips of any lengths, on the CPU."""
-        return [track.cpu() for track in map_batches(self, waveforms, self.centre.device)]
+        return [track.cpu() for track in map_batches(self, waveforms, self.centre.device, self)]
 
     def peaks(self, tracks: Sequence[Tensor]) -> Tensor:
         """Each clip's best mean score over a short stretch: `(B, K)`."""

@@ -53,13 +53,14 @@ class TotalVariability(EMModel[Statistics]):
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """A block that leaves the matrix alone, and so computes its products with itself once."""
-        outer = self._grams
-        if outer is None:
+        # An inner block, maybe of another thread, must not bring the products back afterwards.
+        if outermost := self._grams is None:
             self._grams = matrix_grams(self._in_residual_units(self.empty_batch())[2])
         try:
             yield
         finally:
-            self._grams = outer
+            if outermost:
+                self._grams = None
 
     def _in_residual_units(self, statistics: Statistics) -> tuple[Tensor, Tensor, Tensor]:
         if not self.update_variances:

@@ -126,7 +126,7 @@ def _through(
     def each(*batch: Tensor) -> list[Tensor]:
         return [head(x).cpu() for x in tracker.vectors(*batch)]
 
-    return map_batches(each, waveforms, tracker.centre.device)
+    return map_batches(each, waveforms, tracker.centre.device, tracker)
 
 
 def _contrasted(vectors: Tensor, share: float = 1.0) -> Tensor:

@@ -15,6 +15,8 @@ from ivtorch.models.fitting import Report, fit_extractor
 from ivtorch.models.tracker import Tracker
 from ivtorch.runtime import ranks
 from ivtorch.runtime.progress import track
+from ivtorch.runtime.threads import side_by_side
+from ivtorch.training.branches import in_branches
 from ivtorch.training.calibration import Tracked, calibrate_tracker
 from ivtorch.training.data import Split
 from ivtorch.training.locating import Located, Locator, locating_phase
@@ -87,8 +89,12 @@ class TrackerTraining:
         tracker, config = self.tracker, self.config.scenes
         # A rank without scenes scores a stand-in, so that it too has gradients to average.
         mine = scenes or [Scene(torch.zeros(self.scenes.size), [])]
-        waveforms = torch.stack([scene.waveform for scene in mine]).to(tracker.centre.device)
-        scores = tracker.score(self._dropped(torch.stack(tracker.vectors(waveforms)), step))
+
+        def vectors(some: Sequence[Scene]) -> Tensor:
+            waveforms = torch.stack([scene.waveform for scene in some]).to(tracker.centre.device)
+            return torch.stack(tracker.vectors(waveforms))
+
+        scores = tracker.score(self._dropped(in_branches(vectors, mine, tracker.extractor), step))
         targets = torch.stack(
             [block_targets(x.events, tracker.labels, scores.shape[1], tracker.block) for x in mine]
         )
@@ -144,7 +150,10 @@ class TrackerTraining:
             (tracks,) = self.tracker.track_each([waveform])
             return Tracked(tracks.numpy(), events, len(waveform) / clips.sample_rate)
 
-        return ranks.shared_list(lambda x: list(map(tracked, track(x, "Validating"))), range(count))
+        def share(numbers: list[int]) -> list[Tracked]:
+            return list(side_by_side(tracked, track(numbers, "Validating"), self.tracker))
+
+        return ranks.shared_list(share, range(count))
 
     def _track_clips(self, clips: Clips) -> list[Tracked]:
         clips = clips.at_most(_RECORDED_SECONDS, self.seed)

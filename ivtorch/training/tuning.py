@@ -11,6 +11,7 @@ from ivtorch.functional.batches import batch_indices, map_batches
 from ivtorch.runtime import ranks
 from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.batches import Batch
+from ivtorch.training.branches import in_branches
 from ivtorch.training.heads import HeadTraining
 
 
@@ -36,7 +37,7 @@ def _opinions(detector: Detector, waveforms: Sequence[Waveform], pass_seconds: f
     # The tensor also tells `checkpoint` which device's random state to restore.
     here = detector.fusion
     if sum(map(len, waveforms)) <= pass_seconds * detector.config.sample_rate:
-        return score(waveforms, here)
+        return in_branches(lambda clips: score(clips, here), waveforms, detector)
     parts = batch_indices(waveforms)
     scores = [
         checkpoint(score, [waveforms[index] for index in part], here, use_reentrant=False)
