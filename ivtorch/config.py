@@ -73,6 +73,12 @@ class StreamConfig:
     def __post_init__(self) -> None:
         self.features = class_path(self.features)
         self.aligner = class_path(self.aligner) if self.aligner else None
+        encoder = self.feature_args.get("encoder")
+        if self.uses(PRETRAINED) and isinstance(encoder, str | Path):
+            # A model refers to its encoder's folder, and is opened from anywhere.
+            folder = Path(encoder).expanduser()
+            encoder = folder.absolute() if folder.is_dir() else encoder
+            self.feature_args = self.feature_args | {"encoder": str(encoder)}
         require(self.aligner or not self.aligner_args, "aligner_args need an aligner")
         require(0 < self.components <= 16384, "components must be 1 to 16,384")
         require(0 < self.rank <= 2048, "rank must be 1 to 2,048")

@@ -4,5 +4,6 @@ from ivtorch.features.mel import LogMel, MelFeatures
 from ivtorch.features.mfcc import MFCC
 from ivtorch.features.patches import Patches
 from ivtorch.features.precomputed import Precomputed
+from ivtorch.features.pretrained import Pretrained
 
-__all__ = ["MFCC", "LogMel", "MelFeatures", "Patches", "Precomputed"]
+__all__ = ["MFCC", "LogMel", "MelFeatures", "Patches", "Precomputed", "Pretrained"]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ivtorch.config import EMConfig
 from ivtorch.em import EMModel, fit_em
+from ivtorch.features.pretrained import keeping_frames
 from ivtorch.functional.batches import batch_indices, pad
 from ivtorch.functional.blocks import Runs, starts_of
 from ivtorch.models.extractor import Extractor
@@ -100,7 +101,7 @@ def fit_extractor(
 
     matrices, last = [stream.variability for stream in extractor], config.matrix_iterations
     done, every = min(int(x.em_iterations) for x in matrices), config.realign_every or last
-    with _evaluating(extractor):
+    with _evaluating(extractor), keeping_frames(extractor, workspace):
         ubm_key = key(["frames", most], for_ubms)
         fit("ubm", [s.ubm for s in extractor], config.ubm_iterations, ubm_key, frames)
         for end in (x for x in (*range(every, last, every), last) if x > done):

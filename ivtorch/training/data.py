@@ -15,12 +15,13 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from ivtorch.config import AugmentationConfig, ModelConfig, TrainingConfig
+from ivtorch.config import AugmentationConfig, TrainingConfig
 from ivtorch.data.alike import merge_alike
 from ivtorch.data.augmentation import augment, noise_clip
 from ivtorch.data.band_limits import share_band_limits
 from ivtorch.data.clips import Clips
 from ivtorch.data.silence import trim_padding
+from ivtorch.features.pretrained import frozen_encoders
 from ivtorch.functional.batches import batch_indices
 from ivtorch.models.extraction import clip_ivectors
 from ivtorch.models.extractor import Extractor
@@ -91,11 +92,18 @@ class ClipDataModule(LightningDataModule):
         self._given, self._validation, self._test, self._trim = clips, validation, test, trim
         self._merges_alike = merge_alike and not validation
         self._is_audio = True
+        self.varies_clips = True
+        """Whether the training loader augments them."""
 
-    def serve(self, model: ModelConfig) -> None:
-        """Leave out what does not suit this model: precomputed frames are taken as they are."""
-        if self._is_audio == bool(model.frame_dim):
-            self._is_audio = not model.frame_dim
+    def serve(self, extractor: Extractor) -> None:
+        """Leave out what does not suit this extractor.
+
+        Precomputed frames are taken as they are, and a frozen encoder is spared variations.
+        """
+        is_audio = not extractor.config.frame_dim
+        self.varies_clips = is_audio and all(x.augment for x in frozen_encoders(extractor))
+        if is_audio != self._is_audio:
+            self._is_audio = is_audio
             for name in "clips", "split":
                 vars(self).pop(name, None)
 
@@ -134,10 +142,9 @@ class ClipDataModule(LightningDataModule):
             self.use_groups(groups)
 
     def train_dataloader(self) -> DataLoader:
-        config = self.config
-        if not self._is_audio:
-            tuning = replace(config.tuning, augmentation=_UNVARIED)
-            config = replace(config, background=False, tuning=tuning)
+        config = replace(self.config, background=self.config.background and self._is_audio)
+        if not self.varies_clips:
+            config.tuning = replace(config.tuning, augmentation=_UNVARIED)
         batches = _AugmentedBatches(self.split.training, config, self.seed)
         workers = 0 if batches.lazy else self.config.workers
         return loader(batches, _Numbers(batches.in_an_epoch), workers, self._on_gpu)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ivtorch.config import DetectorConfig, ModelConfig, TrainingConfig
 from ivtorch.data.clips import Clips
 from ivtorch.detector import Detector
+from ivtorch.features.pretrained import keeping_frames
 from ivtorch.functional.randomness import seeded
 from ivtorch.models.extractor import Embeddings, Extractor
 from ivtorch.models.tracker import Tracker
@@ -85,7 +86,8 @@ def fit_detector(
         main.fit(module, ClipDataModule(clips, training, seed, unlabelled, None, None, **cleaning))
         layout = {k: x for k, x in built(trainer).items() if k in LAYOUT}
         layout |= {"max_epochs": 1, "logger": main.loggers or False}
-        new_trainer(layout, [_Bar(), KeepSigterm()]).fit(Refit(module, kept))
+        with keeping_frames(detector.extractor, workspace):
+            new_trainer(layout, [_Bar(), KeepSigterm()]).fit(Refit(module, kept))
     if tracker is not None and detector.tracker:
         detector.tracker.requires_grad_(True)
     return detector.cpu()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ivtorch.config import ModelConfig, TrainingConfig, from_plain, plain
 from ivtorch.data.scenes import Scene
 from ivtorch.detector import Detector
+from ivtorch.features.pretrained import KeptFrames, keep_frames
 from ivtorch.functional.randomness import seeded
 from ivtorch.models.extractor import Extractor
 from ivtorch.models.fitting import fit_extractor
@@ -86,18 +87,20 @@ class DetectorModule(EvaluatingModule):
         self._progress: dict[str, Any] = {}
         self._epochs: Epochs | None = None
         self._held_still: list[Tensor] = []
+        self._kept_frames = KeptFrames(self.workspace)
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
         require_full_weights(trainer)
         if self._data:
-            self._data.serve(self.detector.config)
+            self._data.serve(self.detector.extractor)
         if stage != "fit":
             return
         require(
             trainer.world_size == ranks.count(),
             f"the job has {ranks.count()} processes, but the Trainer uses {trainer.world_size}",
         )
+        keep_frames(self.detector.extractor, self._kept_frames)
         self._tuning_epochs = self.config.tuning.epochs if trainer.max_epochs else 0
         # The heads need their epoch even where no stream is tuned.
         trainer.fit_loop.max_epochs = trainer.max_epochs or 1
@@ -108,6 +111,7 @@ class DetectorModule(EvaluatingModule):
             ]
 
     def teardown(self, stage: str) -> None:
+        keep_frames(self.detector.extractor, None)
         while self._held_still:
             self._held_still.pop().requires_grad_(True)
 
@@ -268,6 +272,8 @@ class DetectorModule(EvaluatingModule):
         clip_step, scene_step = self.schedule.done(self.steps_done)
         if batch.clips and self.tunes_clips:
             part = nn.ModuleList([detector.extractor, detector.heads, self.objective]).train()
+            # Variations never come again, and any plain loader may make them.
+            self._kept_frames.grows = bool(self._data and not self._data.varies_clips)
             losses[part] = clip_loss(self.heads, batch.clips)
             self.record_loss("clip", losses[part], clip_step)
         if self.tracking and batch.scenes is not None:
@@ -283,6 +289,10 @@ class DetectorModule(EvaluatingModule):
         super().on_before_optimizer_step(optimizer)
         if self.tracking and not self.phase:
             nn.utils.clip_grad_norm_(self.tracking.tracker.parameters(), 1.0)
+
+    def on_train_batch_end(self, *arguments: Any) -> None:
+        self._kept_frames.grows = True
+        super().on_train_batch_end(*arguments)
 
     def on_fit_end(self) -> None:
         super().on_fit_end()
