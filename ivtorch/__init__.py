@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ivtorch.inference.files import detect as detect
     from ivtorch.inference.files import embed as embed
     from ivtorch.inference.files import tag as tag
+    from ivtorch.inference.kaldi import import_kaldi as import_kaldi
     from ivtorch.inference.live import Listener as Listener
     from ivtorch.inference.live import listen as listen
     from ivtorch.inference.saving import load as load
@@ -45,6 +46,7 @@ _HOMES = {
     "evaluate": "inference.evaluation",
     "export": "inference.export",
     "fit_extractor": "training.extractors",
+    "import_kaldi": "inference.kaldi",
     "listen": "inference.live",
     "load": "inference.saving",
     "load_extractor": "inference.saving",

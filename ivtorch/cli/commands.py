@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import ivtorch
+from ivtorch.config import USUAL_FRAME_RATE
 from ivtorch.data.clips import Event
 from ivtorch.data.manifest import list_labelled
 from ivtorch.data.recordings import mirrored_names
@@ -184,6 +185,12 @@ def review(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     ivtorch.export(_load(options), options.out)
     note(f"Wrote {options.out}")
+
+
+def import_kaldi(options: Namespace) -> None:
+    frame_rate = USUAL_FRAME_RATE if options.frame_rate is None else options.frame_rate
+    ivtorch.import_kaldi(options.ubm, options.extractor, options.out, frame_rate)
+    note(f"Saved {options.out}")
 
 
 def score_med(options: Namespace) -> None:

@@ -116,6 +116,14 @@ def _export(parser: Parser) -> None:
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help=".onnx or .pt2")
 
 
+def _import_kaldi(parser: Parser) -> None:
+    meaning = "the mixture that aligns the frames, such as final.ubm or final.dubm"
+    parser.add_argument("--ubm", metavar="FILE", type=Path, required=True, help=meaning)
+    meaning = "such as final.ie"
+    parser.add_argument("--extractor", metavar="FILE", type=Path, required=True, help=meaning)
+    _add_new_model(parser)
+
+
 def _score_med(parser: Parser) -> None:
     for name in "--ref", "--trials", "--detections", "--thresholds":
         parser.add_argument(name, metavar="CSV", type=Path, required=True, help="NIST's table")
@@ -128,8 +136,12 @@ def _add_model(parser: Parser) -> None:
 
 
 def _add_fitting(parser: Parser) -> None:
-    parser.add_argument("--out", metavar="MODEL", type=Path, required=True, help="a new folder")
+    _add_new_model(parser)
     parser.add_argument("--seed", metavar="N", type=int, default=0, help="of everything random")
+
+
+def _add_new_model(parser: Parser) -> None:
+    parser.add_argument("--out", metavar="MODEL", type=Path, required=True, help="a new folder")
     meaning = "precomputed frames in a second, if not 100"
     parser.add_argument("--frame-rate", metavar="N", type=int, help=meaning)
 
@@ -171,5 +183,6 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "search": ("find more of a sound from a few examples, as TSV", _search),
     "review": ("make a page for marking events as right or wrong", _review),
     "export": ("write the tracker as ONNX, to run without PyTorch", _export),
+    "import-kaldi": ("convert Kaldi's UBM and extractor", _import_kaldi),
     "score-med": ("print NIST's table for a MED submission", _score_med),
 }

@@ -40,6 +40,8 @@ class Pretrained(nn.Module):
 
     fingerprint: Tensor
     """Of a frozen encoder's weights. It is saved in their place."""
+    stateful = True
+    """It keeps frames, so threads may not share it."""
 
     def __init__(
         self,
