@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import RATE, relative_error, tiny_config
 from sklearn.mixture import GaussianMixture
+from test_devices import OneDevice
 from torch import nn
 from torch.autograd import gradcheck
 
@@ -208,6 +209,17 @@ def test_such_streams_are_tuned_saved_and_loaded(bank, tmp_path):
         ivtorch.load(tmp_path / "model")
     loaded = ivtorch.load(tmp_path / "model", features=[Network])
     assert torch.equal(loaded.extractor(*pad(clips)), model.extractor.eval()(*pad(clips)))
+
+
+def test_such_streams_need_no_cpu_tensor_and_no_value_on_the_host():
+    streams = [replace(x, covariance="full", order=2, vad=True) for x in (SMALL, ALIGNED)]
+    extractor = Extractor(ModelConfig(streams=streams)).to("meta")
+    with OneDevice():
+        vectors = extractor(torch.zeros(2, RATE, device="meta"), torch.tensor([RATE, RATE // 2]))
+        vectors.sum().backward()
+        for stream, width in zip(extractor, (4, 8), strict=True):
+            assert em_step(stream.ubm, [torch.zeros(50, width, device="meta")]).is_meta
+    assert extractor.streams[1].aligner.layers[1].weight.grad.is_meta
 
 
 def test_wrong_settings_are_named():
