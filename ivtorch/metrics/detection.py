@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
+from ivtorch.functional.curve import Curve
 from ivtorch.functional.decisions import FALSE_ALARM_WEIGHT
-from ivtorch.metrics.ranking import Curve, Ranking
+from ivtorch.metrics.ranking import Ranking
 
 
 class Detection(Ranking):
