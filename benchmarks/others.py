@@ -3,10 +3,17 @@
 import shlex
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from measuring import Cost, of_command
 from workloads import Ours, Stages, Workload
+
+from ivtorch.models.mixture import FullMixture, Mixture
+
+# Parts that stay in cache suit scikit-learn far better than all frames at once.
+_PART_FRAMES = {"diag": 2000, "full": 2000}
+_LOG_FLOOR = -40
 
 
 def kaldi(programs: Path, load: Workload, files: list[Path]) -> dict[str, Callable[[int], Cost]]:
@@ -63,25 +70,62 @@ def kaldi(programs: Path, load: Workload, files: list[Path]) -> dict[str, Callab
 
 
 def scikit_learn(ours: Ours) -> Stages:
-    """In float32, from ivtorch's UBM."""
-    from sklearn.mixture import GaussianMixture
-
-    mixture = ours.stream.ubm.mixture
-    peer = GaussianMixture(len(mixture.weights), covariance_type="diag")
-    peer.weights_, peer.means_ = mixture.weights.numpy(), mixture.means.numpy()
-    peer.precisions_cholesky_ = mixture.variances.rsqrt().numpy()
+    """In float32, from ivtorch's UBMs."""
+    diagonal, full = _peer_of(ours.stream.ubm.mixture), _peer_of(ours.full_ubm.mixture)
     frames = np.concatenate(ours.frames)
     clips = [clip for values, _ in ours.features for clip in values.numpy()]
 
     def statistics() -> None:
         for clip in clips:
-            # Parts that stay in cache suit it better than a long clip whole.
-            for part in np.array_split(clip, -(-len(clip) // 2000)):
-                chances = peer.predict_proba(part)
+            for part in _parts(clip, diagonal):
+                chances = diagonal.predict_proba(part)
                 chances.sum(0), chances.T @ part
 
-    # Its `fit` would add an initialisation and a last E-step to the iteration.
-    return {"ubm": lambda: peer._m_step(frames, peer._e_step(frames)[1]), "statistics": statistics}
+    return {
+        "ubm": lambda: _iteration(diagonal, frames),
+        "full-ubm": lambda: _iteration(full, ours.some_frames.numpy()),
+        "statistics": statistics,
+    }
+
+
+def _peer_of(mixture: Mixture) -> Any:
+    from sklearn.mixture import GaussianMixture
+
+    full = isinstance(mixture, FullMixture)
+    peer = GaussianMixture(len(mixture.weights), covariance_type="full" if full else "diag")
+    peer.weights_, peer.means_ = mixture.weights.numpy(), mixture.means.numpy()
+    factors = (mixture.whitening() / mixture.scale).mT if full else mixture.variances.rsqrt()
+    peer.precisions_cholesky_ = factors.contiguous().numpy()
+    return peer
+
+
+def _parts(frames: np.ndarray, peer: Any) -> list[np.ndarray]:
+    return np.array_split(frames, -(-len(frames) // _PART_FRAMES[peer.covariance_type]))
+
+
+def _iteration(peer: Any, frames: np.ndarray) -> None:
+    """Its E-step and its estimates for each part, pooled by their counts.
+
+    Its `fit` would take all frames at once, and add an initialisation and a last E-step.
+    """
+    from sklearn.mixture import _gaussian_mixture as steps
+
+    kind, counts, first, second = peer.covariance_type, 0.0, 0.0, 0.0
+
+    def squared(x: np.ndarray) -> np.ndarray:
+        return x[:, :, None] * x[:, None] if kind == "full" else x * x
+
+    axes = (-1, 1, 1) if kind == "full" else (-1, 1)
+    for part in _parts(frames, peer):
+        # Denormal posteriors would slow its products many times over.
+        chances = np.exp(np.maximum(peer._e_step(part)[1], _LOG_FLOOR))
+        sizes, means, spreads = steps._estimate_gaussian_parameters(part, chances, 0.0, kind)
+        counts, first = counts + sizes, first + sizes[:, None] * means
+        second = second + sizes.reshape(axes) * (spreads + squared(means))
+    counts = np.asarray(counts)
+    spreads = second / counts.reshape(axes) - squared(first / counts[:, None])
+    ridge = 1e-3 * (np.eye(frames.shape[1], dtype=frames.dtype) if kind == "full" else 1)
+    steps._compute_precision_cholesky(spreads + ridge, kind)
 
 
 def hmmlearn(ours: Ours) -> Stages:

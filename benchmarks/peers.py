@@ -6,6 +6,7 @@ ten times the size, and the peer is plain batched PyTorch.
 
 import argparse
 import csv
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ from ivtorch.runtime.progress import note
 COLUMNS = "stage workload peer ours theirs ratio share_of_peak ours_two_core_wall"
 COLUMNS += " theirs_two_core_wall ours_peak_gb theirs_peak_gb"
 TOLERANCE = 1e-4
+_UNMEASURED = Cost(math.nan, math.nan, math.nan)
 Timers = dict[str, Callable[[int], Cost]]
 
 
@@ -92,13 +94,11 @@ def compare(
             sides[name] = make()
         except (ImportError, FileNotFoundError) as missing:
             note(f"{name} is missing: {missing}")
-    for stage in sides["ours"]:
+    for stage in (x for x in sides["ours"] if x in options.stages):
         entrants = {name: side[stage] for name, side in sides.items() if stage in side}
         rounds = [{name: run(1) for name, run in entrants.items()} for _ in range(options.repeats)]
-        yield (
-            stage,
-            {name: (min(r[name] for r in rounds), run(2)) for name, run in entrants.items()},
-        )
+        two = {name: _UNMEASURED if options.one_core else run(2) for name, run in entrants.items()}
+        yield stage, {name: (min(r[name] for r in rounds), two[name]) for name in entrants}
 
 
 def parse_options() -> argparse.Namespace:
@@ -111,6 +111,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--noise", type=Path, help="the noises that go with them")
     parser.add_argument("--repeats", type=int, default=3, help="the best one counts")
     parser.add_argument("--scale", type=float, default=1.0, help="a share of the clips")
+    stages = list(WORKLOADS["small"].operations())
+    parser.add_argument("--stages", nargs="+", choices=stages, default=stages, metavar="STAGE")
+    parser.add_argument("--one-core", action="store_true", help="leave out the two-core runs")
     options = parser.parse_args()
     on_card = options.device.type == "cuda"
     require(not on_card or torch.cuda.is_available(), "there is no CUDA device")

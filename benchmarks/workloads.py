@@ -4,6 +4,7 @@ import math
 import wave
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +18,11 @@ from ivtorch.em import em_step, fit_em
 from ivtorch.experiments.bank import Bank
 from ivtorch.experiments.mixing import plan_mixtures
 from ivtorch.functional.batches import batch_indices, pad
-from ivtorch.models import HMM, Extractor, Statistics
+from ivtorch.models import GMM, HMM, Extractor, Statistics
 
 RATE = 16000
+# A full-covariance iteration costs over ten times as much, so it is timed on a part of the frames.
+FULL_FRAMES = 100_000
 Stages = dict[str, Callable[[], object]]
 
 
@@ -48,6 +51,7 @@ class Workload(NamedTuple):
         return {
             "features": features,
             "ubm": 4 * t * c * (1 + 2 * d),
+            "full-ubm": 2 * min(t, FULL_FRAMES) * c * (d + 1) * (d + 2),
             "statistics": statistics,
             "matrix": extract + by_clip + n * 2 * r**3 / 3 + c * r * r * (r / 3 + 4 * d),
             "extract": extract,
@@ -97,6 +101,20 @@ class Ours:
             self.sequences = list(zip(values.split(size), lengths.split(size), strict=True))
             fit_em(self.hmm, self.sequences, 3)
 
+    @cached_property
+    def some_frames(self) -> Tensor:
+        step = max(1, sum(map(len, self.frames)) // FULL_FRAMES)
+        return torch.cat([frames[::step] for frames in self.frames])[:FULL_FRAMES]
+
+    @cached_property
+    def full_ubm(self) -> GMM:
+        """One iteration on from the diagonal UBM."""
+        start = self.stream.ubm.mixture
+        ubm = GMM(len(start.weights), self.stream.dim, "full").to(self.stream.device)
+        ubm.mixture.assign(start.weights, start.means, start.variances.diag_embed())
+        em_step(ubm, [self.some_frames])
+        return ubm
+
     def compute_features(self) -> list[tuple[Tensor, Tensor]]:
         read = (pad([read_audio(self.files[i], RATE) for i in batch]) for batch in self.batches)
         return [self.stream.features(*batch) for batch in self.audio or read]
@@ -113,9 +131,11 @@ class Ours:
     def stages(self) -> Stages:
         """EM runs on copies, so that the peers and the check see the models as they are."""
         ubm, matrix, hmm = deepcopy((self.stream.ubm, self.stream.variability, self.hmm))
+        full_ubm = deepcopy(self.full_ubm)
         stages: Stages = {
             "features": self.compute_features,
             "ubm": lambda: em_step(ubm, self.frames),
+            "full-ubm": lambda: em_step(full_ubm, [self.some_frames]),
             "statistics": self.compute_statistics,
             "matrix": lambda: em_step(matrix, [self.statistics]),
             "extract": lambda: self.stream.variability(self.statistics),
