@@ -63,7 +63,8 @@ class Stream(nn.Module):
         if self.aligner is None:
             return None
         features = features.to(self.ubm.mixture.centre)
-        return frame_posteriors(*self.aligner(waveforms, lengths), features, counts)
+        scores, own_counts = self.aligner(waveforms, lengths)
+        return frame_posteriors(scores, own_counts, features, counts)
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
         """`(B, S)` → `(B, R)`."""
@@ -77,9 +78,9 @@ class Stream(nn.Module):
         features: tuple[Tensor, Tensor] | None = None,
     ) -> Statistics:
         """Of each clip in `(B, S)`, or of the runs. `features` are the clips', if at hand."""
-        features = features or self.features(waveforms, lengths)
-        heard = (waveforms, lengths, *features)
-        return self.align(*features, runs, self.mask(*heard), self.posteriors(*heard))
+        frames, counts = features or self.features(waveforms, lengths)
+        heard = waveforms, lengths, frames, counts
+        return self.align(frames, counts, runs, self.mask(*heard), self.posteriors(*heard))
 
     def align(
         self,
