@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -21,6 +21,7 @@ from ivtorch.models.gmm import Statistics
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.fingerprints import fingerprint
+from ivtorch.runtime.modes import evaluating
 from ivtorch.runtime.progress import track
 from ivtorch.runtime.threads import side_by_side
 from ivtorch.runtime.waveforms import Waveform, load_ahead
@@ -101,7 +102,7 @@ def fit_extractor(
 
     matrices, last = [stream.variability for stream in extractor], config.matrix_iterations
     done, every = min(int(x.em_iterations) for x in matrices), config.realign_every or last
-    with _evaluating(extractor), keeping_frames(extractor, workspace):
+    with evaluating(extractor), keeping_frames(extractor, workspace):
         ubm_key = key(["frames", most], for_ubms)
         fit("ubm", [s.ubm for s in extractor], config.ubm_iterations, ubm_key, frames)
         for end in (x for x in (*range(every, last, every), last) if x > done):
@@ -114,18 +115,6 @@ def fit_extractor(
                 _realign(extractor, aligned, workspace, alignment, end)
     for name, values in objectives.items():
         report(name, values)
-
-
-@contextmanager
-def _evaluating(extractor: Extractor) -> Iterator[None]:
-    """EM must not see a network's dropout, nor move its running statistics."""
-    modes = {module: module.training for module in extractor.modules()}
-    extractor.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _realign(
