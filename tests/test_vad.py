@@ -8,7 +8,7 @@ from helpers import RATE, relative_error
 
 from ivtorch.config import EMConfig, ModelConfig, StreamConfig, TrackerConfig
 from ivtorch.functional.batches import pad
-from ivtorch.models import Extractor, Stream
+from ivtorch.models import Extractor, Stream, extraction
 from ivtorch.models.fitting import fit_extractor
 from ivtorch.runtime.errors import InputError
 
@@ -61,6 +61,16 @@ def test_dropped_frames_count_for_nothing_and_windows_keep_their_times():
     assert not embedded.clips[2].any()
     (embedded.clips.sum() + embedded.windows.sum()).backward()
     assert all(x.grad.isfinite().all() for x in (waveforms, *extractor.parameters()))
+
+
+def test_a_long_recordings_quiet_parts_count_for_nothing(monkeypatch):
+    monkeypatch.setattr(extraction, "_PART_SECONDS", 3)
+    extractor = Extractor(ModelConfig(streams=[MFCC, replace(MFCC, vad=False)]))
+    fit_extractor(extractor, [clip := burst(), burst()], EMConfig(2, 2, None))
+    paused = torch.cat([clip, 1e-3 * torch.randn(6 * RATE).cumsum(0).sin()])
+    alone, long = extraction.clip_ivectors(extractor, [clip, paused])
+    assert relative_error(long[:4], alone[:4]) < 1e-4
+    assert relative_error(long[4:], alone[4:]) > 0.1
 
 
 def test_the_tracker_hears_everything_and_precomputed_frames_have_no_energy():

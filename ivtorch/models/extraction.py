@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import islice
+from itertools import compress, islice
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ivtorch.functional.batches import map_batches
 from ivtorch.models.extractor import Embeddings, Extractor
 from ivtorch.models.gmm import Statistics
 from ivtorch.models.streaming import Recordings, Span, raising, scan_with
+from ivtorch.models.vad import active_parts, part_level
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.progress import track
@@ -95,12 +96,24 @@ class _Aligner:
         self.size = self.stride = self.whole = _PART_SECONDS * self.sample_rate
 
     @torch.no_grad()
-    def score(self, spans: Sequence[Span]) -> list[list[Statistics]]:
+    def score(self, spans: Sequence[Span]) -> list[tuple[list[Statistics], Tensor]]:
         def each(waveforms: Tensor, lengths: Tensor) -> list[list[Statistics]]:
             aligned = list(self.extractor.align(waveforms, lengths, None))
             return [[x.row(number) for x in aligned] for number in range(len(lengths))]
 
-        return map_batches(each, [span.samples for span in spans], self.extractor.device)
+        clips, vad = [x.samples for x in spans], any(x.config.vad for x in self.extractor)
+        levels = [part_level(x, self.sample_rate) if vad else torch.empty(0) for x in clips]
+        return list(zip(map_batches(each, clips, self.extractor.device), levels, strict=True))
 
-    def assemble(self, scored: Sequence[list[Statistics]], samples: int) -> list[Statistics]:
-        return [reduce(Statistics.plus, parts) for parts in zip(*scored, strict=True)]
+    def assemble(
+        self, scored: Sequence[tuple[list[Statistics], Tensor]], samples: int
+    ) -> list[Statistics]:
+        """By itself, a part that holds only the noise floor would count as active throughout."""
+        aligned, levels = zip(*scored, strict=True)
+        totals = []
+        for stream, parts in zip(self.extractor, zip(*aligned, strict=True), strict=True):
+            if stream.config.vad:
+                active = active_parts(torch.stack(levels), stream.config.vad_db)
+                parts = tuple(compress(parts, active)) or parts
+            totals.append(reduce(Statistics.plus, parts))
+        return totals

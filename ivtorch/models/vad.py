@@ -11,21 +11,38 @@ _PIECE_SECONDS = 0.01
 _CONTEXT = 2
 
 
+def _piece_powers(waveforms: Tensor, lengths: Tensor, size: int) -> Tensor:
+    """`(B, S)` → `(B, S // size)`, with zeros for the padding."""
+    waveforms = nn.functional.pad(waveforms.detach(), (0, max(0, size - waveforms.shape[1])))
+    pieces = waveforms.unfold(1, size, size)
+    pieces = pieces.to(torch.promote_types(pieces.dtype, torch.float32))
+    # Without its mean, a piece has neither offset nor rumble.
+    power = (pieces - pieces.mean(2, keepdim=True)).square_().mean(2)
+    return power.where(valid_mask(power, lengths // size), 0)
+
+
 def active_pieces(waveforms: Tensor, lengths: Tensor, size: int, range_db: float) -> Tensor:
     """Whether each piece of `size` samples is near one with `power > mean power / 10^(dB/10)`.
 
     `(B, S)` → `(B, S // size)`. The mean is the clip's own, so its gain does not matter.
     """
-    waveforms = nn.functional.pad(waveforms.detach(), (0, max(0, size - waveforms.shape[1])))
-    pieces = waveforms.unfold(1, size, size)
-    pieces = pieces.to(torch.promote_types(pieces.dtype, torch.float32))
-    counts = lengths // size
-    # Without its mean, a piece has neither offset nor rumble.
-    power = (pieces - pieces.mean(2, keepdim=True)).square_().mean(2)
-    power = power.where(valid_mask(power, counts), 0)
-    mean = power.sum(1, keepdim=True) / counts.clamp(min=1)[:, None].to(power)
+    power = _piece_powers(waveforms, lengths, size)
+    mean = power.sum(1, keepdim=True) / (lengths // size).clamp(min=1)[:, None].to(power)
     nearby = nn.functional.max_pool1d(power[:, None], 2 * _CONTEXT + 1, 1, _CONTEXT)[:, 0]
     return nearby > mean * 10 ** (-range_db / 10)
+
+
+def part_level(samples: Tensor, sample_rate: int) -> Tensor:
+    """The number of a part's pieces, their summed power, and the highest: `(S,)` → `(3,)`."""
+    size = round(_PIECE_SECONDS * sample_rate)
+    (power,) = _piece_powers(samples[None], torch.tensor([len(samples)]), size)
+    return torch.stack([power.new_tensor(len(power)), power.sum(), power.max()])
+
+
+def active_parts(levels: Tensor, range_db: float) -> list[bool]:
+    """Whether each part holds a piece that is active by the whole recording's mean power."""
+    pieces, sums, peaks = levels.T
+    return (peaks >= sums.sum() / pieces.sum() * 10 ** (-range_db / 10)).tolist()
 
 
 def active_frames(
