@@ -165,7 +165,7 @@ def _add_shared(parser: Parser) -> None:
     parser.add_argument("--root", metavar="DIR", type=Path, help="where a table's paths start")
     parser.add_argument("--backend", metavar="MODULE.CLASS", help="a back-end of your own")
     parser.add_argument("--frame-head", metavar="MODULE.CLASS", help="a frame head of your own")
-    meaning = "a feature module of your own that a saved model needs"
+    meaning = "a feature module or aligner of your own that a saved model needs"
     _add_several(parser, "--features", "MODULE.CLASS", meaning)
 
 

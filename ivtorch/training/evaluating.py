@@ -1,14 +1,14 @@
 """Validation, testing and prediction under a `Trainer`, and the calibration that goes with them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ivtorch.detector import EVENT_PREFIX
 from ivtorch.runtime import ranks
+from ivtorch.runtime.modes import evaluating
 from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.batches import Batch
 from ivtorch.training.data import Split
@@ -87,7 +87,7 @@ class EvaluatingModule(PhasedModule):
         detector = self.detector
         events = {k: x for k, x in detector.validation.items() if k.startswith(EVENT_PREFIX)}
         if self.tracking:
-            with _evaluating(detector):
+            with evaluating(detector):
                 events, self._track_loss = self.tracking.calibrate()
         detector.validation = events
         if opinions is not None:
@@ -105,7 +105,7 @@ class EvaluatingModule(PhasedModule):
         return True
 
     def _opinions(self, waveforms: Sequence[Waveform], tracked: bool = True) -> Tensor:
-        with _evaluating(self.detector):
+        with evaluating(self.detector):
             return torch.stack([x.opinions for x in self.detector.judge_each(waveforms, tracked)])
 
     def _all_scored(self) -> tuple[Tensor, Tensor]:
@@ -123,14 +123,3 @@ class EvaluatingModule(PhasedModule):
         for name, value in metrics.items():
             shown = name in ("loss", "average_precision")
             self.log(f"{stage}_{name}", float(value), prog_bar=shown, sync_dist=True)
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, training in modes.items():
-            part.training = training
