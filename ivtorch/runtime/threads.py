@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -77,8 +77,8 @@ def side_by_side(
 
     try:
         for item in chain(first, rest):
-            modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-            pending.append(pool.submit(copy_context().run, run, item, *modes))
+            task = partial(run, item, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+            pending.append(pool.submit(copy_context().run, task))
             if len(pending) > workers:
                 yield pending.popleft().result()
         while pending:
