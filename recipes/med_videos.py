@@ -15,7 +15,7 @@ from ivtorch.experiments.baselines.calibration import Calibration, Fusion
 from ivtorch.experiments.med import list_corpus
 from ivtorch.experiments.nist import write_detections, write_thresholds
 from ivtorch.experiments.run import Run, run_recipe
-from ivtorch.experiments.standin import VideoSizes, load_bank, write_video_corpus
+from ivtorch.experiments.standin import VideoDesign, load_bank, plan_videos, write_video_corpus
 from ivtorch.experiments.systems import System, SystemName, SystemsConfig
 from ivtorch.functional.decisions import FALSE_ALARM_WEIGHT
 from ivtorch.med_scoring import POOLED, ScoredTrials
@@ -45,7 +45,7 @@ class Config(SystemsConfig):
         judgements: The JudgementMD tables to train on; by default all.
         bank: Sounds for the simulation: ESC-50 or class folders. By default, synthetic ones.
         noise: Its noises. By default, synthetic ones.
-        simulation: Its size.
+        simulation: Its size, and the strength of its events' settings.
         fusion: How `fusion` joins `ivector-plda` and `forest`; the paper adds them.
         least_targets: An event with fewer test positives is left out of `pooled`.
         sample_rate: Audio is converted to this rate, in hertz.
@@ -56,7 +56,7 @@ class Config(SystemsConfig):
     judgements: list[Path] = field(default_factory=list)
     bank: Path | None = None
     noise: Path | None = None
-    simulation: VideoSizes = field(default_factory=VideoSizes)
+    simulation: VideoDesign = field(default_factory=VideoDesign)
     fusion: Fusion = "sum"
     least_targets: int = 10
     sample_rate: int = 16000
@@ -85,8 +85,10 @@ def prepare(config: Config, run: Run) -> tuple[Path, str]:
         run.begin(outputs, caption)
         return config.corpus, caption
     bank, caption = load_bank(config.bank, config.noise, config.sample_rate)
+    plan = plan_videos(bank, config.simulation, config.seed)
+    caption += ", no settings" * (config.simulation.setting_db is None)
     run.begin(outputs, caption)
-    write_video_corpus(run.out / "corpus", bank, config.simulation, config.seed)
+    write_video_corpus(run.out / "corpus", plan)
     return run.out / "corpus", caption
 
 

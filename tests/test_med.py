@@ -1,18 +1,28 @@
 """NIST's tables, the simulations, and both MED recipes."""
 
 import shutil
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from helpers import RATE, encode, read_csv, run, tone
 
+from ivtorch.config import EMConfig, ModelConfig, StreamConfig
 from ivtorch.experiments import standin
+from ivtorch.experiments.baselines import PLDAConfig, PLDASystem
+from ivtorch.experiments.baselines.calibration import Calibration
 from ivtorch.experiments.med import list_corpus
 from ivtorch.experiments.nist import Trial
 from ivtorch.med_scoring import ScoredTrials, score_med
+from ivtorch.metrics import Curve
+from ivtorch.models import Extractor
+from ivtorch.models.fitting import fit_extractor
 from ivtorch.runtime.errors import InputError
 
+CONFIGS = Path(__file__).parents[1] / "configs"
 TABLES = {
     "ref": "TrialID,Targ\n01,y\n1,y\n02,n\n03,n\n",
     "trials": '"EventID","TrialID","ClipID"\n"NA","01","a"\nNA,1,b\nNA,02,c\nNA,03,d\n',
@@ -104,7 +114,8 @@ def test_the_simulations_keep_sources_apart(bank, tmp_path, monkeypatch):
     def sources(paths):
         return {part.sound.source for p in paths for part in (videos[p].noise, *videos[p].events)}
 
-    standin.write_video_corpus(tmp_path, bank, standin.VideoSizes(test_background=300), seed=0)
+    design = standin.VideoDesign(test_background=300, setting_db=0)
+    standin.write_video_corpus(tmp_path, standin.plan_videos(bank, design, seed=0))
     corpus = list_corpus(tmp_path)
     files = {clip: tmp_path / "video" / path.name for clip, path in corpus.media.items()}
     tested = sources({files[trial.clip] for trial in corpus.trials})
@@ -126,6 +137,59 @@ def test_the_simulations_keep_sources_apart(bank, tmp_path, monkeypatch):
         for n in range(5)
     ]
     assert sum(map(len, folds)) == len(set().union(*folds))
+
+
+def test_a_setting_lies_under_a_whole_video_and_changes_nothing_else(bank):
+    design = standin.VideoDesign(training_positives=5, training_background=0, test_background=100)
+    plain, amid = (
+        standin.plan_videos(bank, replace(design, setting_db=x), seed=0) for x in (None, 3)
+    )
+    heard = defaultdict(set)
+    for before, after in zip(plain.training + plain.test, amid.training + amid.test, strict=True):
+        count = len(before.audio.events)
+        sounds, ambience = after.audio.events[:count], after.audio.events[count:]
+        assert (after.clip, after.event) == (before.clip, before.event)
+        assert after.audio.noise == before.audio.noise
+        power = sum(x.length * 10 ** (x.gain_db / 10) for x in ambience) / after.audio.noise.length
+        assert power == pytest.approx(10**0.3)
+        for old, new in zip(before.audio.events, sounds, strict=True):
+            assert replace(new, gain_db=old.gain_db) == old
+            assert 10 ** (new.gain_db / 10) / (1 + power) == pytest.approx(10 ** (old.gain_db / 10))
+        heard[after.event].add(frozenset(x.sound.label for x in ambience))
+    background = heard.pop("NULL")
+    assert [len(settings) for settings in heard.values()] == [1] * len(amid.events)
+    own = set().union(*heard.values())
+    assert len(own) == len(amid.events)
+    assert own < background
+
+
+def test_the_simulation_tells_a_working_system_from_a_broken_one(bank):
+    shipped = yaml.safe_load((CONFIGS / "med_videos.yaml").read_text())["simulation"]
+    design = standin.VideoDesign(7, 15, 0, 10, 50, 6, 9, **shipped)
+    plan = standin.plan_videos(bank, design, seed=0)
+    training, test = plan.clips(plan.training), plan.clips(plan.test)
+    stream = StreamConfig(feature_args={"warp": 3}, components=16, rank=24)
+    model = ModelConfig(RATE, [stream], occupancy=False, window=None)
+    extractor = Extractor(model).eval()
+    fit_extractor(extractor, training.waveforms, EMConfig(4, 2, 20_000))
+
+    def missed(clips):
+        scores = PLDASystem(extractor, PLDAConfig([0.3])).fit(clips).score_each(test.waveforms)
+        scores = Calibration().fit(scores[..., None], test.targets)(scores[..., None])
+        return Curve.of(scores.flatten(), test.targets.flatten()).miss_rate_at(0.04)
+
+    shuffled = replace(training, targets=training.targets[torch.randperm(len(training))])
+    print(missed(training), missed(shuffled))
+    assert missed(training) < 0.75
+    assert missed(shuffled) > 0.88
+
+
+@pytest.mark.parametrize("level", ["61", "-.inf", ".nan"])
+def test_med_videos_refuses_an_impossible_setting(recipe, capsys, level):
+    with pytest.raises(SystemExit) as refusal:
+        recipe("med_videos.py", f"--simulation.setting_db={level}")
+    assert "setting_db must be -60 to 60" in f"{refusal.value}{capsys.readouterr().err}"
+    assert not Path("out").exists()
 
 
 def test_med_videos_simulates_a_corpus_and_then_reads_it_with_a_mute_video(recipe, monkeypatch):

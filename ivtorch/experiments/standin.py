@@ -9,13 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
+import torch
 
+from ivtorch.data.clips import Clips
 from ivtorch.data.folders import class_files, read_each
 from ivtorch.data.manifest import SEGMENT_SECONDS
+from ivtorch.experiments.ambience import in_setting, list_settings
 from ivtorch.experiments.bank import Bank, Sound, read_bank
 from ivtorch.experiments.esc50 import is_esc50, list_esc50
 from ivtorch.experiments.mixing import Placement, Segment, loud_starts, source_folds, split_sources
@@ -32,8 +37,8 @@ _SNR_DB = (-5, 15)
 
 
 @dataclass
-class VideoSizes:
-    """The size of the simulated video corpus.
+class VideoDesign:
+    """The size of the simulated video corpus, and what an event's videos share.
 
     Args:
         events: At most this many; a bank with few classes allows fewer.
@@ -43,6 +48,8 @@ class VideoSizes:
         test_background: Test videos of none.
         shortest: Seconds. Lengths are log-uniform.
         longest: Seconds.
+        setting_db: The level, over the noise, of the kind of ambience that an event's videos
+            share. With null they share only their sounds.
     """
 
     events: int = 15
@@ -52,11 +59,15 @@ class VideoSizes:
     test_background: int = 600
     shortest: float = 10.0
     longest: float = 40.0
+    setting_db: float | None = None
 
     def __post_init__(self) -> None:
         require(
-            min(vars(self).values()) >= 0 < self.events * self.test_positives, "need positive sizes"
+            min(self.events, self.test_positives) > 0
+            and min(self.training_background, self.test_background) >= 0,
+            "need positive sizes",
         )
+        require(abs(self.setting_db or 0) <= 60, "setting_db must be -60 to 60, or null")
         require(self.training_positives >= 5, "training_positives must be at least 5")
         require(3 <= self.shortest <= self.longest <= 1200, "videos must last 3 to 1,200 s")
 
@@ -95,10 +106,38 @@ class _Composer:
         return Placement(sound, first, length, onset, self.rng.uniform(*_SNR_DB))
 
 
-def write_video_corpus(folder: Path, bank: Bank, sizes: VideoSizes, seed: int) -> None:
+class Video(NamedTuple):
+    clip: str
+    event: str
+    audio: Segment
+
+
+@dataclass(frozen=True)
+class VideoPlan:
+    """What a simulated corpus is made of. A background video's event is `NULL`."""
+
+    events: dict[str, str]
+    """Their names, by identifier."""
+    training: list[Video]
+    test: list[Video]
+    sample_rate: int
+
+    def clips(self, videos: Sequence[Video]) -> Clips:
+        """Their audio as it is before AAC."""
+        return Clips(
+            [video.audio.render(0) for video in videos],
+            torch.tensor([[float(video.event == e) for e in self.events] for video in videos]),
+            list(self.events),
+            self.sample_rate,
+            [video.audio.group or video.clip for video in videos],
+        )
+
+
+def plan_videos(bank: Bank, design: VideoDesign, seed: int) -> VideoPlan:
     """An event is a theme of a few classes; a background video has a theme that is no event's.
 
-    A video holds a sound every three seconds on average, 60% of them from its theme.
+    A video holds a sound every three seconds on average, 60% of them from its theme. With
+    `setting_db`, an event has a setting too, and a background video has any of the settings.
     """
     rng, labels = np.random.default_rng(seed), bank.labels
     require(len(labels) >= 4, "the bank needs at least four classes")
@@ -111,15 +150,20 @@ def write_video_corpus(folder: Path, bank: Bank, sizes: VideoSizes, seed: int) -
         return theme
 
     # Events draw on so few classes that a class serves two of them on average.
-    count = min(sizes.events, math.comb(len(labels), size) // 2)
+    count = min(design.events, math.comb(len(labels), size) // 2)
     pool = rng.permutation(labels)[: max(size + 4, count * size // 2)].tolist()
     themes: dict[str, list[str]] = {}
     for number in range(1, count + 1):
         themes[f"E{number:03}"] = new_theme(pool, list(themes.values()))
 
+    # Settings are drawn apart, so that all else is the same with and without them.
+    setting_rng, settings = np.random.default_rng([seed, 1]), list_settings(train, count)
+    setting_rng.shuffle(settings)
+    setting_of = dict(zip(themes, cycle(settings)))
+
     def video(event: str, part: Bank, group: str) -> Segment:
         theme = themes.get(event) or new_theme(labels, list(themes.values()))
-        seconds = np.exp(rng.uniform(np.log(sizes.shortest), np.log(sizes.longest)))
+        seconds = np.exp(rng.uniform(np.log(design.shortest), np.log(design.longest)))
         samples = math.ceil(seconds * bank.sample_rate)
         sounds = [
             composer.sound(
@@ -127,37 +171,48 @@ def write_video_corpus(folder: Path, bank: Bank, sizes: VideoSizes, seed: int) -
             )
             for _ in range(max(2, rng.poisson(seconds / _SECONDS_A_SOUND)))
         ]
-        return Segment(composer.noise(part, samples), tuple(sounds), group)
+        audio = Segment(composer.noise(part, samples), tuple(sounds), group)
+        if design.setting_db is None:
+            return audio
+        setting = setting_of.get(event) or settings[setting_rng.integers(len(settings))]
+        return in_setting(audio, setting, part, design.setting_db, setting_rng)
 
     training = [
-        *sorted([*themes] * sizes.training_positives),
-        *["NULL"] * sizes.training_background,
+        *sorted([*themes] * design.training_positives),
+        *["NULL"] * design.training_background,
     ]
-    testing = [*themes] * sizes.test_positives + ["NULL"] * sizes.test_background
+    testing = [*themes] * design.test_positives + ["NULL"] * design.test_background
     videos = [
         video(e, folds[n % len(folds)], f"fold {n % len(folds)}") for n, e in enumerate(training)
     ]
     videos = videos if len(folds) > 1 else [Segment(v.noise, v.events, "") for v in videos]
     videos += [video(event, test, "") for event in testing]
     clips = [f"{number:06}" for number in rng.permutation(len(videos))]
-    files = [folder / "video" / f"HVC{clip}.mp4" for clip in clips]
+    planned = list(map(Video, clips, training + testing, videos))
+    names = {event: " + ".join(theme) for event, theme in themes.items()}
+    if design.setting_db is not None:
+        names = {e: f"{name}, amid {' + '.join(setting_of[e])}" for e, name in names.items()}
+    return VideoPlan(names, planned[: len(training)], planned[len(training) :], bank.sample_rate)
+
+
+def write_video_corpus(folder: Path, plan: VideoPlan) -> None:
+    """The videos and NIST's tables."""
+    videos, rate = plan.training + plan.test, plan.sample_rate
+    files = {folder / "video" / f"HVC{video.clip}.mp4": video.audio for video in videos}
     folder.mkdir(parents=True, exist_ok=True)
-    sums = _write_videos(dict(zip(files, videos, strict=True)), bank.sample_rate)
+    sums = _write_videos(files, rate)
 
     def table(name: str, header: str, rows: Sequence[Sequence[object]]) -> None:
         write_table(folder / f"SIMULATION_{name}.csv", header, sorted(rows, key=str))
 
     details = [
-        (clip, file.name, "MPEG-4/AAC", md5, f"{v.noise.length / bank.sample_rate:.2f}", v.group)
-        for clip, file, md5, v in zip(clips, files, sums, videos, strict=True)
+        (clip, file.name, "MPEG-4/AAC", md5, f"{audio.noise.length / rate:.2f}", audio.group)
+        for (clip, _, audio), file, md5 in zip(videos, files, sums, strict=True)
     ]
-    judged = list(zip(clips, training + testing, strict=True))
-    trials = [
-        (f"{c}.{e}", c, e, truth == e) for c, truth in judged[len(training) :] for e in themes
-    ]
-    kinds = [(c, e, "NULL" if e == "NULL" else "positive") for c, e in judged[: len(training)]]
+    trials = [(f"{c}.{e}", c, e, truth == e) for c, truth, _ in plan.test for e in plan.events]
+    kinds = [(c, e, "NULL" if e == "NULL" else "positive") for c, e, _ in plan.training]
     table("ClipMD", "ClipID MEDIA_FILE CODEC MD5SUM DURATION GROUP", details)
-    table("EventDB", "EventID EventName", [(e, " + ".join(theme)) for e, theme in themes.items()])
+    table("EventDB", "EventID EventName", list(plan.events.items()))
     table("JudgementMD", "ClipID EventID INSTANCE_TYPE", kinds)
     table("TrialIndex", "TrialID ClipID EventID", [trial[:3] for trial in trials])
     table("Ref", "TrialID Targ", [(trial[0], "ny"[trial[3]]) for trial in trials])
