@@ -163,25 +163,37 @@ def test_a_setting_lies_under_a_whole_video_and_changes_nothing_else(bank):
     assert own < background
 
 
-def test_the_simulation_tells_a_working_system_from_a_broken_one(bank):
-    shipped = yaml.safe_load((CONFIGS / "med_videos.yaml").read_text())["simulation"]
-    design = standin.VideoDesign(7, 15, 0, 10, 50, 6, 9, **shipped)
-    plan = standin.plan_videos(bank, design, seed=0)
-    training, test = plan.clips(plan.training), plan.clips(plan.test)
-    stream = StreamConfig(feature_args={"warp": 3}, components=16, rank=24)
-    model = ModelConfig(RATE, [stream], occupancy=False, window=None)
-    extractor = Extractor(model).eval()
-    fit_extractor(extractor, training.waveforms, EMConfig(4, 2, 20_000))
+def test_settings_tell_a_working_system_from_a_broken_one(bank):
+    def miss_rates(setting_db):
+        """Of ivector-plda, and of one that is trained on shuffled labels. Chance is 0.96."""
+        design = standin.VideoDesign(7, 15, 0, 10, 30, 5, 6, setting_db)
+        plan = standin.plan_videos(bank, design, seed=1)
+        training, test = plan.clips(plan.training), plan.clips(plan.test)
+        streams = [StreamConfig(components=16, rank=24)]
+        extractor = Extractor(ModelConfig(RATE, streams, occupancy=False, window=None)).eval()
+        fit_extractor(extractor, training.waveforms, EMConfig(4, 2, 20_000))
+        for targets in (training.targets, training.targets[torch.randperm(len(training))]):
+            system = PLDASystem(extractor, PLDAConfig([0.3]))
+            scores = system.fit(replace(training, targets=targets)).score_each(test.waveforms)
+            scores = Calibration().fit(scores[..., None], test.targets)(scores[..., None])
+            yield float(Curve.of(scores.flatten(), test.targets.flatten()).miss_rate_at(0.04))
 
-    def missed(clips):
-        scores = PLDASystem(extractor, PLDAConfig([0.3])).fit(clips).score_each(test.waveforms)
-        scores = Calibration().fit(scores[..., None], test.targets)(scores[..., None])
-        return Curve.of(scores.flatten(), test.targets.flatten()).miss_rate_at(0.04)
+    # A tiny model on videos of five seconds needs a louder setting than the recipe's.
+    working, broken = miss_rates(10)
+    assert working < 0.65
+    assert broken > 0.8
+    assert next(miss_rates(None)) > working + 0.2
 
-    shuffled = replace(training, targets=training.targets[torch.randperm(len(training))])
-    print(missed(training), missed(shuffled))
-    assert missed(training) < 0.75
-    assert missed(shuffled) > 0.88
+
+def test_the_second_config_takes_the_settings_away(recipe, capsys):
+    def level(*options):
+        with pytest.raises(SystemExit):
+            recipe("med_videos.py", *options, "--print_config")
+        return yaml.safe_load(capsys.readouterr().out)["simulation"]["setting_db"]
+
+    assert level() is not None
+    assert level("--config", CONFIGS / "med_videos_paper_size.yaml") == level()
+    assert level("--config", CONFIGS / "med_videos_no_settings.yaml") is None
 
 
 @pytest.mark.parametrize("level", ["61", "-.inf", ".nan"])
