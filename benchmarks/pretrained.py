@@ -6,9 +6,10 @@ tracker, window or tuning. All choices are made by cross-validation within the t
 
 import argparse
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +20,6 @@ from torch import Tensor
 from ivtorch.config import PRETRAINED, USUAL_RATE, ModelConfig, StreamConfig
 from ivtorch.data.silence import trim_padding
 from ivtorch.experiments.esc50 import list_esc50
-from ivtorch.features import Pretrained
 from ivtorch.features.pretrained import keeping_frames
 from ivtorch.functional.batches import map_batches
 from ivtorch.models import Extractor
@@ -30,7 +30,8 @@ from ivtorch.runtime.errors import clean_exit
 from ivtorch.runtime.progress import note
 from ivtorch.workspace import Workspace
 
-LAYERS = 1, 2, 3
+DEFAULT_STREAMS = ModelConfig().streams
+LAYERS = 1, 2
 SIZES = (1, 256), (4, 128)
 """Components and rank."""
 PENALTIES = 0.1, 0.3, 1.0
@@ -38,40 +39,47 @@ LINEAR, STREAM, DEFAULT, JOINED = "pooled frames", "as a stream", "default strea
 
 
 class Outcome(NamedTuple):
-    choice: object
+    choice: Any
     right: np.ndarray
     """For each test clip."""
 
 
 class Benchmark:
+    """Holds every stream's frames of every clip, so that all folds share them."""
+
     def __init__(self, esc50: Path | None, encoder: str, work: Path | None) -> None:
         listing = list_esc50(esc50)
         clips = trim_padding(listing.read(USUAL_RATE))
-        self.waveforms, self.classes = clips.waveforms, clips.targets.argmax(1).numpy()
-        self.folds, self.encoder, self.workspace = np.array(listing.folds), encoder, Workspace(work)
-        self.pooled = {layer: self._pooled(layer) for layer in LAYERS}
+        self.classes, self.folds = clips.targets.argmax(1).numpy(), np.array(listing.folds)
+        layers = [StreamConfig(PRETRAINED, {"encoder": encoder, "layer": n}) for n in LAYERS]
+        extractor = Extractor(ModelConfig(streams=[*layers, *DEFAULT_STREAMS]))
 
-    def _pooled(self, layer: int) -> Tensor:
-        """Each clip's mean frame and standard deviations."""
-        features = Pretrained(USUAL_RATE, self.encoder, layer)
+        def frames(*batch: Tensor) -> Iterator[tuple[Tensor, ...]]:
+            streams = (zip(*x, strict=True) for x in extractor.features(*batch))
+            return zip(*([x[:n] for x, n in stream] for stream in streams), strict=True)
 
-        def pool(*batch: Tensor) -> list[Tensor]:
-            pairs = zip(*features(*batch), strict=True)
-            return [torch.cat(torch.std_mean(x[:n], 0, correction=0)) for x, n in pairs]
-
-        with keeping_frames(features, self.workspace):
-            return torch.stack(map_batches(pool, self.waveforms))
+        with keeping_frames(extractor, Workspace(work)):
+            by_stream = list(zip(*map_batches(frames, clips.waveforms), strict=True))
+        self.layers = dict(zip(LAYERS, by_stream, strict=False))
+        self.default = list(zip(DEFAULT_STREAMS, by_stream[len(LAYERS) :], strict=True))
+        self.pooled = {
+            layer: torch.stack([torch.cat(torch.std_mean(x, 0, correction=0)) for x in each])
+            for layer, each in self.layers.items()
+        }
 
     def fold(self, fold: int) -> dict[str, Outcome]:
         train = self.folds != fold
-        scaled = {layer: x / x[train].std(0) for layer, x in self.pooled.items()}
-        linear = self._best(scaled, train)
-        args, streams = {"encoder": self.encoder, "layer": linear.choice}, {}
-        for components, rank in SIZES:
-            stream = StreamConfig(PRETRAINED, args, components, rank, order=2, damping=0.5)
-            streams[components, rank] = self._vectors([stream], train)
-        default = self._vectors(ModelConfig().streams, train)
-        # EM fits each stream by itself, so these are the vectors of one model with all of them.
+        linear = self._best({n: x / x[train].std(0) for n, x in self.pooled.items()}, train)
+        streams = {
+            size: _vectors(
+                StreamConfig(PRETRAINED, {}, *size, order=2, damping=0.5),
+                self.layers[linear.choice],
+                train,
+            )
+            for size in SIZES
+        }
+        # EM fits each stream by itself, so a model's vector is that of its streams, side by side.
+        default = torch.cat([_vectors(*stream, train) for stream in self.default], 1)
         joined = {size: torch.cat([default, x], 1) for size, x in streams.items()}
         return {
             LINEAR: linear,
@@ -79,13 +87,6 @@ class Benchmark:
             DEFAULT: self._best({None: default}, train),
             JOINED: self._best(joined, train),
         }
-
-    def _vectors(self, streams: list[StreamConfig], train: np.ndarray) -> Tensor:
-        extractor = Extractor(ModelConfig(streams=streams, window=None)).eval()
-        heard = [self.waveforms[n] for n in np.flatnonzero(train).tolist()]
-        with keeping_frames(extractor, self.workspace):
-            fit_extractor(extractor, heard, workspace=self.workspace)
-            return embed_clips(extractor, self.waveforms).clips
 
     def _best(self, candidates: Mapping, train: np.ndarray) -> Outcome:
         """The test clips meet only the vectors and the penalty that validate best."""
@@ -98,6 +99,14 @@ class Benchmark:
         search, choice, test = max(trials, key=lambda trial: trial[0].best_score_)
         note(f"Chose {choice}, {search.best_params_}: {search.best_score_:.3f} in validation")
         return Outcome(choice, search.predict(test) == self.classes[~train])
+
+
+def _vectors(stream: StreamConfig, frames: Sequence[Tensor], train: np.ndarray) -> Tensor:
+    """Every clip's i-vector and occupancy, after EM on the training clips."""
+    extractor = Extractor(ModelConfig(streams=[stream], window=None).for_frames(frames[0].shape[1]))
+    values = [x.flatten() for x in frames]
+    fit_extractor(extractor, list(compress(values, train)))
+    return embed_clips(extractor, values).clips
 
 
 def main() -> None:

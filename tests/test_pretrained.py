@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -17,6 +18,7 @@ from ivtorch.config import (
     DetectorConfig,
     EMConfig,
     ModelConfig,
+    Resources,
     StreamConfig,
     TrainingConfig,
     TuningConfig,
@@ -26,6 +28,7 @@ from ivtorch.features import Pretrained
 from ivtorch.features.encoders import Whisper
 from ivtorch.functional.batches import pad
 from ivtorch.runtime.errors import InputError
+from ivtorch.runtime.parsing import parse_config
 from ivtorch.training import ClipDataModule, DetectorModule
 from ivtorch.workspace import Workspace
 
@@ -96,7 +99,7 @@ def clips(count=12):
 
 def fit(model, tmp_path):
     module = DetectorModule(model, TRAINING, 0, Workspace(tmp_path / "work"), labels=clips().labels)
-    trainer = Trainer(max_epochs=2, logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer = Trainer(max_epochs=1, logger=False, enable_checkpointing=False, accelerator="cpu")
     trainer.fit(module, ClipDataModule(clips(), TRAINING))
     return trainer, module.detector
 
@@ -145,7 +148,7 @@ def test_train_runs_it_once_a_clip_and_refers_to_it(folder, heard, tmp_path, mon
     model, data = model_of("encoder"), clips()
     model.streams.append(StreamConfig(components=2, rank=4))
     # With a limit of its own, the Trainer tunes although there are few validation clips.
-    resources = ivtorch.config.Resources(trainer={"max_epochs": 2})
+    resources = Resources(trainer={"max_epochs": 2})
     trained = ivtorch.train(data, "model", DetectorConfig(model, TRAINING), resources=resources)
     assert list(heard.values()) == [1] * len(data)
     assert sorted(x.name for x in tmp_path.iterdir()) == ["encoder", "model"]
@@ -212,6 +215,18 @@ def test_an_unfit_folder_is_refused_and_its_code_never_runs(changes, message, fo
     (tmp_path / "own.py").write_text("raise SystemExit")
     with pytest.raises(InputError, match=message):
         Pretrained(RATE, tmp_path)
+
+
+def test_the_config_in_the_docs_adds_a_stream(folder, tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "pretrained.md").read_text(encoding="utf-8")
+    (path := tmp_path / "joined.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+    model = parse_config(DetectorConfig, [f"--config={path}"])[0].model
+    *usual, added = model.streams
+    assert (usual, model.settled_tracker()) == (
+        ModelConfig().streams,
+        ModelConfig().settled_tracker(),
+    )
+    assert Pretrained(RATE, **added.feature_args | {"encoder": folder}).encoder.depth == 2
 
 
 def test_the_missing_extra_is_named(folder, monkeypatch):
