@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +14,13 @@ from ivtorch.data.tables import read_text, require_utf8, tidy
 from ivtorch.runtime.errors import InputError, require
 
 _ANSWERS = {
-    **dict.fromkeys(("target", "tgt", "true", "yes", "same", "1", "1.0", "1,0"), True),
+    **dict.fromkeys(("target", "tgt", "true", "yes", "same", "1"), True),
     **dict.fromkeys(("nontarget", "non-target", "non_target", "imp", "impostor"), False),
-    **dict.fromkeys(("false", "no", "different", "0", "0.0", "0,0"), False),
+    **dict.fromkeys(("false", "no", "different", "0"), False),
 }
+_ZERO_DECIMALS = re.compile(r"(?<=^[01])([.,]0*)?(e[-+]?0+)?$")
+# A spreadsheet's error in the first cell is no remark.
+_REMARK = re.compile(r"\s*#(?!(DIV/0|NULL|NUM|REF|VALUE)!|N/A|NAME\?)")
 _COLUMNS = (
     {"enrol", "enroll", "enrolment", "enrollment", "model", "modelid", "utt1", "file1", "path1"},
     {"test", "segment", "segmentid", "utt2", "file2", "path2"},
@@ -81,14 +85,14 @@ def _read(path: Path) -> list[Trial]:
     lines = [
         (f"{path}, line {number}", line.rstrip())
         for number, line in enumerate(io.StringIO(text, newline=None), 1)
-        if line.strip(_DELIMITERS + '"\n\x1a\xa0') and not line.lstrip().startswith("#")
+        if line.strip(_DELIMITERS + '"\n\x1a\xa0') and not _REMARK.match(line)
     ]
     require(lines, f"{path}: has no trials; each line should be {_FORMS}")
 
     def evidence(delimiter: str) -> tuple[int, int]:
         """Names may hold spaces or commas, so the answers show where the cells part."""
         rows = [_cells(line, delimiter) for _, line in lines[:_LINES_TRIED]]
-        keyed = sum(len(row) > 2 and any(x.lower() in _ANSWERS for x in row) for row in rows)
+        keyed = sum(len(row) > 2 and any(_answer(x) is not None for x in row) for row in rows)
         return keyed, sum(len(row) > 1 for row in rows)
 
     delimiter = max(_DELIMITERS, key=evidence)
@@ -110,6 +114,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return cells
 
 
+def _answer(cell: str) -> bool | None:
+    return _ANSWERS.get(_ZERO_DECIMALS.sub("", cell.lower()))
+
+
 def _named_places(cells: list[str]) -> Places | None:
     """What a header line says."""
     names = ["".join(filter(str.isalnum, cell.lower())) for cell in cells]
@@ -121,7 +129,7 @@ def _named_places(cells: list[str]) -> Places | None:
 def _parsed(rows: list[tuple[str, list[str]]]) -> list[Trial]:
     """Of rows without a header, in the form that most of them have."""
     triples = [cells for _, cells in rows if len(cells) == 3]
-    first, last = (sum(x[n].lower() in _ANSWERS for x in triples) for n in (0, 2))
+    first, last = (sum(_answer(x[n]) is not None for x in triples) for n in (0, 2))
     if not first and not last and len(triples) < len(rows) / 2:
         return _trials(rows, _UNKEYED, 2)
     require(
@@ -141,7 +149,7 @@ def _trials(rows: list[tuple[str, list[str]]], places: Places, width: int) -> li
                 f"one form: {_FORMS}. Put a name with spaces in quotes, and # before a remark"
             )
         enrol, test, *answer = (cells[n] for n in places)
-        target = _ANSWERS.get(answer[0].lower()) if answer else None
+        target = _answer(answer[0]) if answer else None
         if answer and target is None:
             raise InputError(f"{place}: {answer[0]!r} is not target, nontarget, 1 or 0")
         trials.append(trial := Trial(tidy(enrol), tidy(test), target))
