@@ -82,9 +82,9 @@ def kaldi_command(programs: Path, script: str) -> str:
     return f"export PATH={path}:$PATH; unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE\n{script}"
 
 
-def our_command(config: DetectorConfig, seed: int) -> str:
+def our_command(config: DetectorConfig, seed: int, way: str = "calls") -> str:
     program = shlex.quote(str(HERE / "speakers_ours.py"))
-    return f"{PYTHON} {program} {shlex.quote(json.dumps(plain(config)))} {seed}"
+    return f"{PYTHON} {program} {way} {shlex.quote(json.dumps(plain(config)))} {seed}"
 
 
 def like(setup: Setup) -> DetectorConfig:
@@ -116,7 +116,8 @@ def race(
     commands: dict[str, str], config: Config, test: SpeakerTest, folder: Path
 ) -> Iterator[tuple[str, Scored, list[float]]]:
     """Each one's scores, and its least CPU time with its start. They take turns."""
-    times, scored, start = {name: [] for name in commands}, {}, folder / "start.txt"
+    times: dict[str, list[list[float]]] = {name: [] for name in commands}
+    scored, start = {}, folder / "start.txt"
     for _, (name, command) in product(range(config.repeats), commands.items()):
         for old in folder.glob("*.txt"):
             old.unlink()
@@ -149,6 +150,7 @@ def main() -> None:
             commands = {
                 "kaldi": kaldi_command(config.kaldi, extraction(setup) + scoring(setup)),
                 "ivtorch": our_command(like(setup), config.seed),
+                "ivtorch-staged": our_command(like(setup), config.seed, "staged"),
             }
             if name == "tuned" and "multistream" in config.systems:
                 commands["multistream"] = our_command(config.multistream, config.seed)

@@ -1,6 +1,7 @@
 """Trial lists, their figures, and speaker verification, on synthetic voices."""
 
 import math
+import re
 from itertools import combinations
 from pathlib import Path
 
@@ -293,3 +294,15 @@ def test_the_recipe_measures_every_system_in_both_conditions(recipe, corpus):
     assert {x.name for x in Path("out").glob("*.png")} == {"det_whole.png", "det_2s.png"}
     with pytest.raises(SystemExit, match="no system 'hmm'"):
         recipe("speakers.py", "--data", corpus, "--systems", "[hmm]")
+
+
+@pytest.mark.usefixtures("few_steps")
+def test_the_guides_examples_run(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(ivtorch, "verify", verify, raising=False)
+    monkeypatch.chdir(tmp_path)
+    for name in "train", "test", "trials.txt":
+        Path(name).symlink_to(corpus / name)
+    guide = (Path(__file__).parents[1] / "docs" / "speakers.md").read_text(encoding="utf-8")
+    for code in re.findall(r"^```python\n(.*?)^```", guide, re.DOTALL | re.MULTILINE):
+        exec(code, {})
+    assert len(Path("scores.txt").read_text().splitlines()) == 66
