@@ -198,6 +198,7 @@ def test_mistakes_are_named(vectors, capsys):
     twins = {f"{folder}/{k}": x for k, x in tried.items() for folder in "ab"}
     for audio, options, message in [
         (train, {}, "30 of the 30 names"),
+        (dict.fromkeys(tried, torch.zeros(8)), {}, "fitted first"),
         (twins, {}, "may mean"),
         ("folder", {}, "audio needs a model"),
         (tried | {"x": torch.ones(3)}, {}, "one length"),
@@ -268,7 +269,7 @@ def test_audio_gives_the_same_scores_in_every_form(corpus, tmp_path, capsys):
         scores = verify(extractor, listed, audio, sample_rate=RATE).scores
         torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)
     with pytest.raises(InputError, match="12 of the 12 names in the trials are not files"):
-        verify(extractor, by_id)
+        verify(extractor, by_id, root=str(corpus))
 
 
 def test_held_out_trials_use_other_training_speakers_and_no_test_audio(corpus, tmp_path):

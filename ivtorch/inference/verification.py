@@ -44,7 +44,7 @@ def verify(
     shrinkage: float = SHRINKAGE,
     top: int = COHORT_TOP,
     p_target: float = P_TARGET,
-    root: Path | None = None,
+    root: str | Path | None = None,
     sample_rate: int | None = None,
 ) -> TrialScores:
     """Score each trial, and measure the scores if the list has answers.
@@ -82,7 +82,7 @@ def verify(
     require(not piece or (model and 0.1 <= piece <= 200), "piece needs audio, and 0.1 to 200 s")
     if out is not None:
         claim_folder(Path(out).parent, [Path(out).name])
-    listed = list_trials(trials)
+    listed, root = list_trials(trials), Path(root) if root else None
     extractor = model.extractor if isinstance(model, Detector) else model
     reader = _Reader(extractor, _given_speakers(speakers), root, sample_rate)
     if audio is None and extractor:
@@ -107,6 +107,7 @@ def verify(
 
     found = reader.vectors(tried)
     vectors = torch.stack([torch.cat([found[x] for x in some]).mean(0) for some in sides.values()])
+    require(vectors.any(), "all vectors are zero: an extractor has to be fitted first")
     scorer, known = PairScorer(vectors.shape[1], scoring, shrinkage), dict[str, Tensor]()
     for role, some in others.items():
         rows = reader.vectors(some, piece)

@@ -27,8 +27,8 @@ class GMMUBMSystem:
         mine = clips.subset(ranks.share(range(len(clips))))
         shape = len(clips.labels), 1 + self.stream.dim, len(ubm.mixture.logits)
         totals = torch.zeros(shape, device=device)
-        for batch, *audio in padded_batches(mine.waveforms, device, "Adapting"):
-            counts, sums, _ = self.stream.statistics(*audio)
+        for batch, padded, lengths in padded_batches(mine.waveforms, device, "Adapting"):
+            counts, sums, _ = self.stream.statistics(padded, lengths)
             both = torch.cat([counts[:, None], sums], 1).flatten(1)
             totals += product(mine.targets[batch].T.to(both), both).view(shape)
         self.models = [ubm.adapted(x[0], x[1:], self.relevance) for x in ranks.sum_(totals)]
