@@ -94,7 +94,10 @@ def _peer_of(mixture: Mixture) -> Any:
     full = isinstance(mixture, FullMixture)
     peer = GaussianMixture(len(mixture.weights), covariance_type="full" if full else "diag")
     peer.weights_, peer.means_ = mixture.weights.numpy(), mixture.means.numpy()
-    factors = (mixture.whitening() / mixture.scale).mT if full else mixture.variances.rsqrt()
+    if isinstance(mixture, FullMixture):
+        factors = (mixture.whitening() / mixture.scale).mT
+    else:
+        factors = mixture.variances.rsqrt()
     peer.precisions_cholesky_ = factors.contiguous().numpy()
     return peer
 
@@ -110,7 +113,8 @@ def _iteration(peer: Any, frames: np.ndarray) -> None:
     """
     from sklearn.mixture import _gaussian_mixture as steps
 
-    kind, counts, first, second = peer.covariance_type, 0.0, 0.0, 0.0
+    kind, counts = peer.covariance_type, np.zeros_like(peer.weights_)
+    first, second = np.zeros_like(peer.means_), np.zeros_like(peer.precisions_cholesky_)
 
     def squared(x: np.ndarray) -> np.ndarray:
         return x[:, :, None] * x[:, None] if kind == "full" else x * x
@@ -122,7 +126,6 @@ def _iteration(peer: Any, frames: np.ndarray) -> None:
         sizes, means, spreads = steps._estimate_gaussian_parameters(part, chances, 0.0, kind)
         counts, first = counts + sizes, first + sizes[:, None] * means
         second = second + sizes.reshape(axes) * (spreads + squared(means))
-    counts = np.asarray(counts)
     spreads = second / counts.reshape(axes) - squared(first / counts[:, None])
     ridge = 1e-3 * (np.eye(frames.shape[1], dtype=frames.dtype) if kind == "full" else 1)
     steps._compute_precision_cholesky(spreads + ridge, kind)

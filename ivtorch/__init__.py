@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ivtorch.inference.saving import save as save
     from ivtorch.inference.search import search as search
     from ivtorch.inference.season import detect_into as detect_into
+    from ivtorch.inference.verification import verify as verify
     from ivtorch.report.review import review as review
     from ivtorch.runtime.errors import InputError as InputError
     from ivtorch.training.extractors import fit_extractor as fit_extractor
@@ -55,6 +56,7 @@ _HOMES = {
     "search": "inference.search",
     "tag": "inference.files",
     "train": "training.files",
+    "verify": "inference.verification",
 }
 __all__ = list(_HOMES)
 

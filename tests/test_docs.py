@@ -1,6 +1,7 @@
 """The examples in the README and the guides run as they are written."""
 
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -11,11 +12,12 @@ import torch
 from helpers import RATE, run
 
 ROOT = Path(__file__).parents[1]
+PAGES = "extending", "extractors", "monitoring", "scaling", "training", "tutorial"
 
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{x}.md" for x in ("extending", "monitoring", "scaling", "training"))],
+    ["README.md", *(f"docs/{x}.md" for x in PAGES)],
 )
 @pytest.mark.usefixtures("few_steps")
 def test_the_examples_run(page, class_folders, bank, tmp_path, monkeypatch, capsys):
@@ -23,6 +25,11 @@ def test_the_examples_run(page, class_folders, bank, tmp_path, monkeypatch, caps
     Path("clips").symlink_to(class_folders / "train")
     Path("more_clips").symlink_to(class_folders / "test")
     Path("season").symlink_to(class_folders / "test" / "dog")
+    for name, noises in {"site": bank.noises[:3], "more_site": bank.noises[3:5]}.items():
+        Path(name).mkdir()
+        for number, noise in enumerate(noises):
+            samples = noise.waveform[: 5 * RATE]
+            soundfile.write(f"{name}/{number}.wav", samples / samples.abs().max(), RATE)
     recording = torch.cat([sound.waveform for sound in bank.events[12:48:6]])
     soundfile.write("recording.wav", recording / recording.abs().max(), RATE)
 
@@ -39,6 +46,11 @@ def test_the_examples_run(page, class_folders, bank, tmp_path, monkeypatch, caps
             assert not run(capsys, *shlex.split(command, comments=True)).failure, command
             examples += 1
     assert examples
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    for page, text in runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["pages"]().items():
+        assert page.read_text(encoding="utf-8") == text, "run python docs/make_reference.py"
 
 
 def test_links_lead_somewhere():

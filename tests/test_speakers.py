@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import RATE, read_csv
+from helpers import RATE, read_csv, run
 from scipy.interpolate import interp1d
 from scipy.optimize import brentq
 from scipy.stats import multivariate_normal
@@ -298,12 +298,19 @@ def test_the_recipe_measures_every_system_in_both_conditions(recipe, corpus):
 
 
 @pytest.mark.usefixtures("few_steps")
-def test_the_guides_examples_run(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(ivtorch, "verify", verify, raising=False)
+def test_the_guides_examples_run(corpus, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in "train", "test", "trials.txt":
         Path(name).symlink_to(corpus / name)
     guide = (Path(__file__).parents[1] / "docs" / "speakers.md").read_text(encoding="utf-8")
     for code in re.findall(r"^```python\n(.*?)^```", guide, re.DOTALL | re.MULTILINE):
         exec(code, {})
-    assert len(Path("scores.txt").read_text().splitlines()) == 66
+    for command in re.findall("^ivtorch (.*)", guide, re.MULTILINE):
+        assert not (outcome := run(capsys, *command.split())).failure
+    assert "66 trials" in outcome.out
+    scores = Path("scores.txt").read_text()
+    assert len(scores.splitlines()) == 66
+    assert Path("trials.scores").read_text() == scores
+    Path("open.txt").write_text(scores.splitlines()[0].rpartition(" ")[0])
+    printed = run(capsys, "verify", "open.txt", "--model", "voices", "--train", "train").out
+    assert float(printed.split()[2]) == pytest.approx(float(scores.split()[2]), abs=1e-2)

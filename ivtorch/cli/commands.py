@@ -1,5 +1,6 @@
 """What each command does. Each imports only what it needs, for a quick start."""
 
+import math
 import os
 import sys
 from argparse import Namespace
@@ -18,7 +19,7 @@ from ivtorch.data.recordings import mirrored_names
 from ivtorch.detector import EVENT_PREFIX
 from ivtorch.inference.companions import Companions
 from ivtorch.report.detections import HEADER, event_rows
-from ivtorch.report.text import print_table, printable, write_rows
+from ivtorch.report.text import Cell, print_table, printable, write_rows
 from ivtorch.report.vectors import claim_vector_file, write_vectors
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import InputError, require
@@ -185,6 +186,24 @@ def review(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     ivtorch.export(_load(options), options.out)
     note(f"Wrote {options.out}")
+
+
+def verify(options: Namespace) -> None:
+    require(options.model or options.audio, "name a --model, or vectors after the trials")
+    model = options.model and ivtorch.load_extractor(options.model, options.features)
+    names = "audio out train cohort speakers scoring piece top p_target root"
+    given = {k: x for k in names.split() if (x := getattr(options, k)) not in (None, [])}
+    result = ivtorch.verify(model and model.to(_device(options)), options.trials, **given)
+    if not math.isnan(result.eer):
+        rows: list[list[Cell]] = [
+            [name, *(f"{x:.4f}" for x in figure)] for name, figure in result.intervals().items()
+        ]
+        title = f"{len(result.trials)} trials, with 95% intervals"
+        print_table(title, ["metric", "value", "low", "high"], rows)
+    elif not options.out:
+        sys.stdout.writelines(result.lines())
+    if options.out:
+        note(f"Wrote {options.out}")
 
 
 def import_kaldi(options: Namespace) -> None:

@@ -50,7 +50,7 @@ def _fit_extractor(parser: Parser) -> None:
     parser.add_argument("audio", metavar="AUDIO", nargs="*", help=_AUDIO)
     _add_fitting(parser)
     parser.add_argument("--skip-bad", action="store_true", help="leave out unreadable files")
-    parser.add_argument("--root", metavar="DIR", type=Path, help="where a table's paths start")
+    _add_root(parser)
     parser.add_configs(DetectorConfig, Resources)
 
 
@@ -116,6 +116,25 @@ def _export(parser: Parser) -> None:
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help=".onnx or .pt2")
 
 
+def _verify(parser: Parser) -> None:
+    parser.add_argument("trials", metavar="TRIALS", help="a list in Kaldi's or VoxCeleb's form")
+    meaning = "what the trials name, unless their names are paths; without --model, vectors"
+    parser.add_argument("audio", metavar="AUDIO", nargs="*", help=meaning)
+    parser.add_argument("--model", metavar="MODEL", type=Path, help="use its extractor")
+    parser.add_argument("--out", metavar="FILE", type=Path, help="for the scores")
+    _add_several(parser, "--train", "DATA", "other speakers, for the mean and for PLDA")
+    _add_several(parser, "--cohort", "AUDIO", "other speakers, for score normalisation")
+    parser.add_argument("--speakers", metavar="UTT2SPK", type=Path, help="for unlabelled data")
+    meaning = "by default, PLDA if there is --train"
+    parser.add_argument("--scoring", choices=["cosine", "plda"], help=meaning)
+    parser.add_argument("--piece", metavar="SECONDS", type=float, help="cut the others' audio so")
+    parser.add_argument("--top", metavar="N", type=int, help="cohort scores for each side")
+    parser.add_argument("--p-target", metavar="PRIOR", type=float, help="in minDCF, if not 0.01")
+    parser.add_argument("--device", default="cpu", help="such as cuda")
+    _add_root(parser)
+    _add_features(parser)
+
+
 def _import_kaldi(parser: Parser) -> None:
     meaning = "the mixture that aligns the frames, such as final.ubm or final.dubm"
     parser.add_argument("--ubm", metavar="FILE", type=Path, required=True, help=meaning)
@@ -162,9 +181,17 @@ def _add_data(parser: Parser) -> None:
 
 
 def _add_shared(parser: Parser) -> None:
-    parser.add_argument("--root", metavar="DIR", type=Path, help="where a table's paths start")
+    _add_root(parser)
     parser.add_argument("--backend", metavar="MODULE.CLASS", help="a back-end of your own")
     parser.add_argument("--frame-head", metavar="MODULE.CLASS", help="a frame head of your own")
+    _add_features(parser)
+
+
+def _add_root(parser: Parser) -> None:
+    parser.add_argument("--root", metavar="DIR", type=Path, help="where a table's paths start")
+
+
+def _add_features(parser: Parser) -> None:
     meaning = "a feature module or aligner of your own that a saved model needs"
     _add_several(parser, "--features", "MODULE.CLASS", meaning)
 
@@ -183,6 +210,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "search": ("find more of a sound from a few examples, as TSV", _search),
     "review": ("make a page for marking events as right or wrong", _review),
     "export": ("write the tracker as ONNX, to run without PyTorch", _export),
+    "verify": ("score a list of speaker trials, with EER and minDCF", _verify),
     "import-kaldi": ("convert Kaldi's UBM and extractor", _import_kaldi),
     "score-med": ("print NIST's table for a MED submission", _score_med),
 }

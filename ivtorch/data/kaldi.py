@@ -23,7 +23,7 @@ AUDIO, FRAMES, SEGMENTS, SPEAKERS = "wav.scp", "feats.scp", "segments", "utt2spk
 _PLACE = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[((?:\d+:\d+|:)(?:,(?:\d+:\d+|:))?)\])?")
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     value: str
     row: str
 
@@ -66,15 +66,15 @@ def list_utterances(
     return list(entries)
 
 
-def _lines(table: Path) -> dict[str, _Line]:
+def read_list(table: Path) -> dict[str, Line]:
     """What follows each id."""
     require_utf8(text := read_text(table), table)
-    lines: dict[str, _Line] = {}
+    lines: dict[str, Line] = {}
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if fields := line.strip().split(maxsplit=1):
             key, row = tidy(fields[0]), f"{table}, line {number}"
             require(fields[1:], f"{row}: nothing follows the id {key[:60]!r}")
-            known = lines.setdefault(key, _Line(fields[1], row))
+            known = lines.setdefault(key, Line(fields[1], row))
             require(known.value == fields[1], f"{row}: the id {key!r} is also on {known.row}")
     require(lines, f"{table}: is empty")
     return lines
@@ -89,7 +89,7 @@ def _in_archive(archive: Path) -> Iterator[Entry]:
 
 def _listed(scp: Path, root: Path | None) -> Iterator[Entry]:
     places = []
-    for key, (value, row) in _lines(scp).items():
+    for key, (value, row) in read_list(scp).items():
         require(
             "|" not in (value[0], value[-1]) and value != "-",
             f"{row}: is a command, and ivtorch never runs one. Name the file itself: any audio "
@@ -134,7 +134,7 @@ def _wave_in(archive: Path, offset: int) -> tuple[np.ndarray, int]:
 
 
 def _cut(recordings: dict[str, Entry], segments: Path) -> Iterator[Entry]:
-    for key, (value, row) in _lines(segments).items():
+    for key, (value, row) in read_list(segments).items():
         try:
             recording, *times = value.split()
             start, end = map(float, times)
@@ -153,8 +153,8 @@ def _cut(recordings: dict[str, Entry], segments: Path) -> Iterator[Entry]:
 def _with_labels(entries: list[Entry], table: Path) -> list[Entry]:
     """Where the labels are not speakers, a speaker is a source, which validation keeps whole."""
     require(table.is_file(), f"{table.parent}: has no {table.name} to label its utterances")
-    labels, own = _lines(table), table.with_name(SPEAKERS)
-    speakers = _lines(own) if own.is_file() and own != table else {}
+    labels, own = read_list(table), table.with_name(SPEAKERS)
+    speakers = read_list(own) if own.is_file() and own != table else {}
     if lacking := [entry.key for entry in entries if entry.key not in labels]:
         raise InputError(f"{table}: lacks {len(lacking)} of the utterances, such as {lacking[0]!r}")
     return [

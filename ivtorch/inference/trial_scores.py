@@ -1,5 +1,6 @@
 """Scored trials, and the figures that follow from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -70,14 +71,16 @@ class TrialScores:
     def write(self, path: str | Path) -> None:
         """A new file with Kaldi's lines `enrol test score`, or a table if it ends in `.csv`."""
         claim_folder((path := Path(path)).parent, [path.name])
+        if path.suffix.lower() != ".csv":
+            return write_whole(path, "".join(self.lines()).encode())
         scored = zip(self.trials, self.scores.tolist(), strict=True)
-        if path.suffix.lower() == ".csv":
-            rows = (
-                [a, b, "" if target is None else int(target), x] for (a, b, target), x in scored
-            )
-            return write_csv(path, [["enrol", "test", "target", "score"], *rows])
-        lines = (f"{_word(a)} {_word(b)} {x:.9g}\n" for (a, b, _), x in scored)
-        write_whole(path, "".join(lines).encode())
+        rows = ([a, b, "" if target is None else int(target), x] for (a, b, target), x in scored)
+        write_csv(path, [["enrol", "test", "target", "score"], *rows])
+
+    def lines(self) -> Iterator[str]:
+        """Kaldi's `enrol test score` for each trial."""
+        scored = zip(self.trials, self.scores.tolist(), strict=True)
+        return (f"{_word(a)} {_word(b)} {x:.9g}\n" for (a, b, _), x in scored)
 
 
 def _word(name: str) -> str:

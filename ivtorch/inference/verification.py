@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ivtorch.backends.speakers import COHORT_TOP, SHRINKAGE, PairScorer, Scoring, score_pairs
 from ivtorch.data.entries import Entry
-from ivtorch.data.kaldi import SPEAKERS, _lines
+from ivtorch.data.kaldi import SPEAKERS, read_list
 from ivtorch.data.manifest import Manifest
 from ivtorch.data.recordings import Audio, list_audio, list_data
 from ivtorch.data.sides import Titles, find_sides
@@ -205,7 +205,7 @@ def _is_path(value: object) -> TypeGuard[str | Path]:
 
 def _given_speakers(speakers: Mapping[str, str] | str | Path | None) -> dict[str, str]:
     if isinstance(speakers, str | Path):
-        speakers = {name: line.value for name, line in _lines(Path(speakers)).items()}
+        speakers = {name: line.value for name, line in read_list(Path(speakers)).items()}
     require(isinstance(speakers, Mapping | None), "speakers must be a mapping or an utt2spk file")
     return {tidy(str(name)): tidy(str(speaker)) for name, speaker in (speakers or {}).items()}
 
