@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from ivtorch.models.extractor import checked_lengths
 from ivtorch.models.tracker import Tracker
 from ivtorch.report.results import Results
 from ivtorch.runtime.errors import clean_exit, require
+from ivtorch.runtime.fingerprints import fingerprint
 from ivtorch.runtime.progress import bar, note, track
 from ivtorch.training import ClipDataModule, DetectorModule, fit_detector
 from ivtorch.training.launch import quiet
@@ -114,8 +116,17 @@ class YAMNet(Peer):
         self.network.allocate_tensors()
         self.filters = melscale_fbanks(257, 125, 7500, 64, 16000)
         self.head = nn.Linear(1024, len(self.labels))
+        self.known: dict[str, Tensor] = {}
+        """Embeddings, since validation hears the same scenes many times."""
 
     def describe(self, waveform: Tensor, blocks: int) -> Tensor:
+        if (key := fingerprint(waveform)) not in self.known:
+            self.known[key] = self._embed(waveform)
+        embeddings, places = self.known[key], (torch.arange(blocks) + 0.5) * self.block / 0.48
+        before = places.long()
+        return embeddings[before].lerp(embeddings[before + 1], (places - before)[:, None])
+
+    def _embed(self, waveform: Tensor) -> Tensor:
         # It depends on the level, so every recording is brought to that of the scenes.
         waveform = 0.05 * waveform / (waveform.square().mean().sqrt() + 1e-9)
         padded = nn.functional.pad(waveform, (7680, 2 * 7680))
@@ -125,12 +136,7 @@ class YAMNet(Peer):
             self.network.set_tensor(0, patch[None].contiguous().numpy())
             self.network.invoke()
             rows.append(self.network.get_tensor(90).ravel().astype(np.float32) / 64)
-        embeddings, places = (
-            torch.from_numpy(np.stack(rows)),
-            (torch.arange(blocks) + 0.5) * self.block / 0.48,
-        )
-        before = places.long()
-        return embeddings[before].lerp(embeddings[before + 1], (places - before)[:, None])
+        return torch.from_numpy(np.stack(rows))
 
 
 def fit_crnn(training: TrackerTraining, seconds: float) -> None:
@@ -155,7 +161,7 @@ def fit_crnn(training: TrackerTraining, seconds: float) -> None:
 
 @torch.no_grad()
 def fit_yamnet(training: TrackerTraining) -> None:
-    """Logistic regression on every sixth block, with the penalty that validates best."""
+    """Logistic regression on every sixth block, with the penalty and scale that validate best."""
     network, vectors, targets = training.tracker, [], []
     for number in track(range(YAMNET_SCENES), "YAMNet, scenes"):
         waveform, events = training.scenes.make([2, number])
@@ -170,10 +176,14 @@ def fit_yamnet(training: TrackerTraining) -> None:
         ]
         weight = np.concatenate([x.coef_ for x in fits]) / spread
         bias = np.concatenate([x.intercept_ for x in fits]) - weight @ centre
-        weights = {"weight": weight, "bias": bias}
-        network.head.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
-        merit = training.calibrate()[0]["event_overlap_f1"]
-        trials.append((merit, {name: x.clone() for name, x in network.state_dict().items()}))
+        # Its log odds are milder than those that the thresholds and edges were made for.
+        for gain, shift in product((1, 2.5), (0, 1.5)):
+            weights = {"weight": gain * weight, "bias": gain * (bias + shift)}
+            network.head.load_state_dict({k: torch.from_numpy(x) for k, x in weights.items()})
+            figures = training.calibrate()[0]
+            precision, recall = (figures.get(f"event_{x}", 0) for x in ("precision", "recall"))
+            merit = figures["event_overlap_f1"] + 2 * precision * recall / (precision + recall or 1)
+            trials.append((merit, {name: x.clone() for name, x in network.state_dict().items()}))
     network.load_state_dict(max(trials, key=lambda trial: trial[0])[1])
 
 

@@ -110,7 +110,7 @@ def test_branches_give_the_same_gradient(extractor):
 
 
 def test_a_long_recording_has_the_same_events(detector, sounds):
-    long = torch.cat([x for x, _ in sounds] * 3)[: 290 * RATE]
+    long = torch.cat([x for x, _ in sounds] * 5)[: 290 * RATE]
     audio = [(long, RATE), sounds[0], (long[:0], RATE), sounds[9]]
     faults = []
     one, two = on_one_and_two_threads(lambda: list(ivtorch.detect(detector, audio, faults.append)))
