@@ -52,18 +52,20 @@ def _with_context(blocks: Iterable[np.ndarray], step: int) -> Iterator[tuple[np.
     """Samples `(channels, samples)`, and the range of their steps that has not been given yet."""
     held, first = None, 0
     for block in blocks:
-        if not len(block):
-            yield block.T, 0, 0
-            continue
-        if held is None:
+        if held is None and len(block):
             held = np.ascontiguousarray(block.T)
-        else:
+            # So long a first block may well be a whole clip, which is then done in one go.
+            if len(block) > _BEFORE * step:
+                continue
+        elif held is not None and len(block):
             joined = np.empty((len(held), held.shape[1] + len(block)), np.float32)
             held = np.concatenate([held, block.T], 1, out=joined)
-        if (end := held.shape[1] // step - _AFTER) > first:
+        if held is not None and (end := held.shape[1] // step - _AFTER) > first:
             yield held, first, end
             first = min(end, _BEFORE + 1)
             held = held[:, (end - first) * step :]
+        if not len(block):
+            yield block.T, 0, 0
     if held is not None and held.shape[1] > first * step:
         yield held, first, -(-held.shape[1] // step)
 
@@ -72,11 +74,15 @@ def _offsets(means: np.ndarray) -> np.ndarray:
     """Each step's `(channels, steps)`. A median, since a thump moves the mean of its own step."""
     padded = np.full((len(means), _BEFORE + means.shape[1] + _AFTER), np.nan, np.float32)
     padded[:, _BEFORE:-_AFTER] = np.where(means == 0, np.nan, means)
-    windows = sliding_window_view(padded, _BEFORE + 1 + _AFTER, 1)
-    counts = np.isfinite(windows).sum(2, keepdims=True)
-    medians = np.take_along_axis(np.sort(windows), counts // 2, 2)
-    deviations = np.take_along_axis(np.sort(np.abs(windows - medians)), counts // 2, 2)
-    return np.where(np.abs(medians) * counts > _OFFSET_EVIDENCE * deviations, medians, 0)[..., 0]
+    # Plain indices, since NumPy's helpers would take longer than reading a short file.
+    places = np.arange(means.shape[1])[:, None] + np.arange(_BEFORE + 1 + _AFTER)
+    windows = padded[:, places].reshape(means.size, -1)
+    counts = np.isfinite(windows).sum(1)
+    middle = np.arange(means.size), counts // 2
+    medians = np.sort(windows)[middle]
+    deviations = np.sort(np.abs(windows - medians[:, None]))[middle]
+    evident = np.abs(medians) * counts > _OFFSET_EVIDENCE * deviations
+    return np.where(evident, medians, 0).reshape(means.shape)
 
 
 def _without(channels: np.ndarray, offsets: np.ndarray, step: int) -> np.ndarray:
