@@ -14,6 +14,7 @@ from ivtorch.functional.blocks import Runs, ragged_range, starts_of
 from ivtorch.models.gmm import Statistics
 from ivtorch.models.stream import Stream, occupancy
 from ivtorch.runtime.errors import require
+from ivtorch.runtime.threads import stop_spinning
 
 
 class Embeddings(NamedTuple):
@@ -51,6 +52,8 @@ class Extractor(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        # Every job begins with an extractor, and even building one is slow while threads spin.
+        stop_spinning()
         self.config = config = config.with_rate()
         self.streams = nn.ModuleList(Stream(s, config.sample_rate) for s in config.streams)
         self.out_features = sum(stream.rank for stream in config.streams)

@@ -35,7 +35,7 @@ def workers_for(model: nn.Module | None) -> int:
         return 1
     if not all(x.is_cpu for x in islice(chain(model.parameters(), model.buffers()), 1)):
         return 1
-    _stop_spinning()
+    stop_spinning()
     # Other threads would lack this one's autocast and modes, or undo each other's precision.
     special = (
         torch.is_autocast_enabled("cpu")
@@ -108,15 +108,19 @@ def _pool(workers: int, threads: int) -> ThreadPoolExecutor:
     return pool
 
 
-@cache
-def _stop_spinning() -> None:
+def stop_spinning() -> None:
     """Have OpenMP's threads sleep when they wait. Spinning, they starve each other under load.
 
     `OMP_WAIT_POLICY` is read only when torch is imported, which may have been long ago. But GNU
     OpenMP also stops spinning while it has more threads than cores, so it is given an idle team.
     """
-    if not hasattr(os, "sched_getaffinity") or any(x in os.environ for x in _WAIT_SETTINGS):
-        return
+    chosen = any(name in os.environ for name in _WAIT_SETTINGS)
+    if torch.get_num_threads() > 1 and hasattr(os, "sched_getaffinity") and not chosen:
+        _form_idle_team()
+
+
+@cache
+def _form_idle_team() -> None:
     threads, formed = torch.get_num_threads(), threading.Event()
 
     def keep_team() -> None:
