@@ -1,5 +1,6 @@
 """Kaldi's lists and archives, and NumPy's files, as input."""
 
+import os
 import shutil
 import struct
 import subprocess
@@ -198,3 +199,6 @@ def test_the_commands_train_on_frames(of_frames, matrices, tiny_yaml, tmp_path, 
     assert not run(capsys, "evaluate", model, of_frames, "--out", tmp_path / "report").failure
     assert not run(capsys, "detect", model, of_frames, "--out", tmp_path / "found").failure
     assert len(list(Path(tmp_path / "found").glob("*.tsv"))) == len(matrices) + 1
+    os.utime(of_frames / "feats.ark", (0, 0))
+    again = run(capsys, "detect", model, of_frames, "--out", tmp_path / "found")
+    assert f"{len(matrices)} recordings to do" in again.err

@@ -27,6 +27,8 @@ class Entry(NamedTuple):
     """Audio in memory, or frames. The path may then be only a name."""
     key: str = ""
     """Its id in Kaldi's lists."""
+    archive: Path | None = None
+    """The file that holds it, if its path names a place in one."""
 
     @property
     def audio(self) -> Path | InMemory | Frames:

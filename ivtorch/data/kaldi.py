@@ -84,7 +84,8 @@ def _in_archive(archive: Path) -> Iterator[Entry]:
     require(offsets := list(list_archive(archive)), f"{archive}: is empty")
     for key, offset in offsets:
         frames = frames_in(archive, offset, f"{archive}: {key}")
-        yield Entry(key, Path(f"{archive}:{offset}"), group=key, samples=frames, key=key)
+        place = Path(f"{archive}:{offset}")
+        yield Entry(key, place, group=key, samples=frames, key=key, archive=archive)
 
 
 def _listed(scp: Path, root: Path | None) -> Iterator[Entry]:
@@ -111,7 +112,7 @@ def _listed(scp: Path, root: Path | None) -> Iterator[Entry]:
             stored = InMemory(title, partial(_wave_in, file.absolute(), byte))
             samples = stored if of_audio else frames_in(file, byte, title, _slices(ranges))
             place = Path(f"{file}:{byte}" + f"[{ranges}]" * bool(ranges))
-            entry = entry._replace(name=key, path=place, samples=samples)
+            entry = entry._replace(name=key, path=place, samples=samples, archive=file)
         yield entry
 
 

@@ -114,7 +114,7 @@ def _plan(
             names[source] = next(name for name in options if name.casefold() not in taken)
             taken.add(names[source].casefold())
             new.append(names[source])
-        name, version = names[source], _version(entry.path)
+        name, version = names[source], _version(entry.archive or entry.path)
         changed = bool(version) and name in known and known[name]["version"] != version
         files = [out / f"{name}.tsv", *companions.files(name).values()]
         if changed or not all(file.exists() for file in files):
