@@ -64,8 +64,11 @@ def kaldi(programs: Path, load: Workload, files: list[Path]) -> dict[str, Callab
         f"{features}; gmm-global-init-from-feats --num-frames=100000 --num-gauss={load.components}"
         f" --num-gauss-init=64 --num-iters=10 {keep_all} scp:all.scp 0.dubm;"
         f" ivector-extractor-init --ivector-dim={load.rank} --use-weights=false"
-        " 'gmm-global-to-fgmm 0.dubm -|' 0.ie"
+        " 'gmm-global-to-fgmm 0.dubm -|' 0.ie; cp 0.ie 1.ie"
     )(1)
+    # Any stage may be run by itself.
+    stage(posteriors)(1)
+    stage(f"{features}; {posteriors}")(2)
     return stages
 
 
