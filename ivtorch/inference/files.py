@@ -67,7 +67,7 @@ def tag(
         root: Where a manifest's paths start, if not beside it.
         sample_rate: Of waveforms that come without their rate.
     """
-    labels, entries = detector.labels, list_for(detector, audio, root, sample_rate)
+    labels, entries = detector.labels, _list_for(detector, audio, root, sample_rate)
     return (
         Tags(
             entry.title,
@@ -93,7 +93,7 @@ def detect(
     removes events. The other arguments are those of `tag`.
     """
     scan = partial(scan_each, thresholds=event_thresholds(detector, threshold))
-    entries = list_for(detector, audio, root, sample_rate)
+    entries = _list_for(detector, audio, root, sample_rate)
     return (
         Detections(entry.name, found.events(entry.start or 0), found, entry)
         for entry, found in _each(scan, detector, entries, on_error)
@@ -136,7 +136,7 @@ def embed(
     """
     extractor = model.extractor if isinstance(model, Detector) else model
     require(window is not None or hop is None, "a hop needs a window")
-    entries, vectors = list_for(extractor, audio, root, sample_rate), {}
+    entries, vectors = _list_for(extractor, audio, root, sample_rate), {}
     with extractor.unchanged():
         if window is None:
             return {entry.title: x for entry, x in _each(_ivectors, extractor, entries, on_error)}
@@ -150,7 +150,7 @@ def embed(
     return vectors
 
 
-def list_for(
+def _list_for(
     model: Detector | Extractor, audio: Audio, root: Path | None, sample_rate: int | None
 ) -> list[Entry]:
     """The audio, or the frames, that this model reads."""

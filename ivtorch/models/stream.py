@@ -13,6 +13,7 @@ from ivtorch.models.gmm import GMM, AlignedGMM, Statistics
 from ivtorch.models.vad import active_frames
 from ivtorch.models.variability import TotalVariability
 from ivtorch.runtime.errors import require
+from ivtorch.runtime.modes import evaluating
 from ivtorch.runtime.plugins import construct
 
 # A component's share of the frames is not told apart from zero below this.
@@ -166,10 +167,8 @@ def _aligner(config: StreamConfig, sample_rate: int) -> nn.Module | None:
 
 
 def _feature_dim(features: nn.Module, sample_rate: int) -> int:
-    training = features.training
-    with torch.no_grad():
-        result = features.eval()(torch.zeros(1, sample_rate), torch.tensor([sample_rate]))
-    features.train(training)
+    with torch.no_grad(), evaluating(features):
+        result = features(torch.zeros(1, sample_rate), torch.tensor([sample_rate]))
     require(
         isinstance(result, tuple) and len(result) == 2 and result[0].ndim == 3,
         f"{type(features).__name__} must return (features (B, T, D), lengths (B,))",
