@@ -44,11 +44,14 @@ def test_block_vectors_are_the_diagonal_form_of_the_usual_statistics(order, damp
     assert relative_error(found, expected / expected.norm(dim=1, keepdim=True)) < 1e-10
 
 
-def test_the_projections_gradient_agrees_with_finite_differences(monkeypatch):
+@pytest.mark.parametrize(("terms", "damping"), [(3, 0.5), (5, 0.0)])
+def test_the_projections_gradient_agrees_with_finite_differences(monkeypatch, terms, damping):
     monkeypatch.setattr("ivtorch.functional.projection.chunk_length", lambda *_: 2)
-    shapes = (5, 3, 4), (5, 3, 2), (4, 2, 3)
+    shapes, real = [(5, 3, 2), (4, 5), (terms, 4, 3)], torch.rand(5, 3) < 0.8
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    assert torch.autograd.gradcheck(projected_moments, inputs)
+    assert torch.autograd.gradcheck(
+        lambda frames, *parts: projected_moments(frames, real, *parts, damping), inputs
+    )
 
 
 def test_a_trailing_mean_is_that_of_the_frames_which_exist():

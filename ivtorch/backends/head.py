@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ivtorch.backends.pooling import Attention, LogSumExp, Mean, clip_means
 from ivtorch.backends.words import Words
 from ivtorch.config import ModelConfig
+from ivtorch.functional.transfer import sent
 from ivtorch.models.extractor import Embeddings
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.plugins import construct
@@ -90,4 +91,4 @@ class Head(nn.Module):
 
 
 def _owners(embeddings: Embeddings) -> Tensor:
-    return torch.repeat_interleave(embeddings.window_counts).to(embeddings.windows.device)
+    return sent(torch.repeat_interleave(embeddings.window_counts), embeddings.windows.device)

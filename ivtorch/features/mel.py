@@ -1,8 +1,10 @@
 """The log-mel spectrogram that the other features start from."""
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise, starmap
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_exporting
@@ -14,6 +16,8 @@ from ivtorch.runtime.errors import require
 
 # The level of digital silence, 120 dB below full scale.
 _SILENCE = 1e-12
+# With fewer bands in a product, its set-up outweighs the zeros that are left out.
+_GROUP_BANDS = 32
 
 
 class LogMel(nn.Module):
@@ -65,6 +69,7 @@ class LogMel(nn.Module):
         self.register_buffer("window", window / window.norm(), persistent=False)
         # One row each for a bin's real and imaginary part, so the product also adds their squares.
         self.register_buffer("filters", filters.repeat_interleave(2, 0), persistent=False)
+        self._groups = _groups(self.filters)
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """`(B, S)` → `(B, T, bands)`. A clip shorter than a frame is zero-padded to one."""
@@ -102,7 +107,25 @@ class LogMel(nn.Module):
                 windowed = reused[: len(frames), : frames.shape[1]]
                 torch.mul(frames, self.window, out=windowed[..., : len(self.window)])
             spectrum = torch.view_as_real(torch.fft.rfft(windowed, self.fft_size))
-            yield product(spectrum.square_().flatten(2).flatten(0, 1), self.filters)
+            spectrum = spectrum.flatten(2).flatten(0, 1)
+            if len(self._groups) == 1:
+                yield product(spectrum.square_(), self.filters)
+            else:
+                powers = [
+                    product(spectrum[:, x].square(), self.filters[x, y]) for x, y in self._groups
+                ]
+                yield torch.cat(powers, 1)
+
+
+def _groups(filters: Tensor) -> list[tuple[slice, slice]]:
+    """The rows and columns of blocks outside which the filters are zero."""
+    bands = filters.shape[1]
+    edges = np.linspace(0, bands, max(1, bands // _GROUP_BANDS) + 1).astype(int).tolist()
+    groups = []
+    for columns in starmap(slice, pairwise(edges)):
+        rows = filters[:, columns].any(1).nonzero().flatten().tolist() or [0]
+        groups.append((slice(rows[0], rows[-1] + 1), columns))
+    return groups
 
 
 class MelFeatures(nn.Module):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ivtorch.functional.transfer import sent
 from ivtorch.runtime.progress import track
 from ivtorch.runtime.threads import side_by_side
 from ivtorch.runtime.waveforms import Waveform, load_ahead
@@ -25,8 +26,8 @@ def pad(clips: Sequence[Tensor], device: torch.device | None = None) -> tuple[Te
     """Zero-padded values `(B, longest, ...)` on the device, and lengths `(B,)` on the CPU."""
     lengths = torch.tensor([len(clip) for clip in clips])
     if lengths.min() == lengths.max():
-        return (torch.stack(list(clips)) if clips[1:] else clips[0][None]).to(device), lengths
-    return pad_sequence(list(clips), batch_first=True).to(device), lengths
+        return sent(torch.stack(list(clips)) if clips[1:] else clips[0][None], device), lengths
+    return sent(pad_sequence(list(clips), batch_first=True), device), lengths
 
 
 def batch_indices(

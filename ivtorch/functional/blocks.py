@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
+from ivtorch.functional.transfer import sent
+
 
 def ragged_range(sizes: Tensor) -> tuple[Tensor, Tensor]:
     """Each item's group and its place in it: `[2, 3]` → `[0, 0, 1, 1, 1]`, `[0, 1, 0, 1, 2]`."""
@@ -35,8 +37,8 @@ def cut_blocks(
     if not is_exporting() and steps.numel() == values.shape[:2].numel() and real.all():
         return values.reshape(*steps.shape, -1), values.new_ones(steps.shape, dtype=torch.bool)
     rows = (steps.clamp(min=0).minimum(length - 1) + clip[:, None] * values.shape[1]).flatten()
-    frames = values.flatten(0, 1).index_select(0, rows.to(values.device))
-    return frames.unflatten(0, steps.shape), real.to(values.device)
+    frames = values.flatten(0, 1).index_select(0, sent(rows, values.device))
+    return frames.unflatten(0, steps.shape), sent(real, values.device)
 
 
 class Runs(NamedTuple):
@@ -63,8 +65,8 @@ class Runs(NamedTuple):
     def sum(self, values: Tensor) -> Tensor:
         """`(all blocks, ...)` → `(runs, ...)`."""
         run, place = ragged_range(self.size)
-        members, offsets = self.first[run] + place, starts_of(self.size)
-        sums = torch.nn.functional.embedding_bag(
-            members.to(values.device), values.flatten(1), offsets.to(values.device), mode="sum"
+        members, offsets = (
+            sent(x, values.device) for x in (self.first[run] + place, starts_of(self.size))
         )
+        sums = torch.nn.functional.embedding_bag(members, values.flatten(1), offsets, mode="sum")
         return sums.unflatten(1, values.shape[1:])

@@ -1,7 +1,6 @@
 """The matrix product that every stage uses: true float32, on the fastest kernel at hand."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from typing import Any
 
@@ -14,20 +13,19 @@ _ONEDNN_MIN_ROWS, _ONEDNN_MIN_WORK = 16, 2**21
 _ONEDNN_MIN_COLUMNS_TO_COPY = 96
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Switch off autocast, TF32 and bfloat16 products, and restore the user's choice afterwards.
 
     The expanded Gaussian density is a small difference of large terms, which they would ruin.
     """
-    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    with ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        if (chosen := backend.matmul.fp32_precision) not in ("ieee", "none"):
-            stack.callback(setattr, backend.matmul, "fp32_precision", chosen)
-            backend.matmul.fp32_precision = "ieee"
-        yield
+    kind, stack = device.type, ExitStack()
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        stack.enter_context(torch.autocast(kind, enabled=False))
+    matmul: Any = (torch.backends.cuda if kind == "cuda" else torch.backends.mkldnn).matmul
+    if (chosen := matmul.fp32_precision) not in ("ieee", "none"):
+        stack.callback(setattr, matmul, "fp32_precision", chosen)
+        matmul.fp32_precision = "ieee"
+    return stack
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -85,8 +83,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
         ctx.save_for_backward(left, right)
-        with full_precision(left.device):
-            return multiply(left, right)
+        return product(left, right)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -99,4 +96,9 @@ class _Product(torch.autograd.Function):
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """Differentiable `(..., M) @ (M, N) → (..., N)`, in full precision in both directions."""
-    return _Product.apply(left.flatten(0, -2), right).unflatten(0, left.shape[:-1])
+    if left.ndim != 2:
+        return product(left.flatten(0, -2), right).unflatten(0, left.shape[:-1])
+    if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
+        return _Product.apply(left, right)
+    with full_precision(left.device):
+        return multiply(left, right)

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.compiler import is_exporting
 
 from ivtorch.functional.product import widest_float
+from ivtorch.functional.transfer import sent
 
 
 def valid_mask(values: Tensor, lengths: Tensor) -> Tensor:
     """`(B, T)`: true before each sequence's end."""
-    return torch.arange(values.shape[1], device=values.device) < lengths.to(values.device)[:, None]
+    steps = torch.arange(values.shape[1], device=values.device)
+    return steps < sent(lengths, values.device)[:, None]
 
 
 def may_be_shorter(lengths: Tensor, least: int) -> bool:
@@ -23,7 +25,7 @@ def may_be_shorter(lengths: Tensor, least: int) -> bool:
 def take(values: Tensor, steps: Tensor) -> Tensor:
     """`out[b, ...] = values[b, steps[b, ...]]`: `(B, T, D)`, `(B, ...)` → `(B, ..., D)`."""
     offsets = torch.arange(len(values), device=steps.device)[:, None] * values.shape[1]
-    rows = (steps.flatten(1) + offsets).flatten().to(values.device)
+    rows = sent((steps.flatten(1) + offsets).flatten(), values.device)
     return values.flatten(0, 1).index_select(0, rows).unflatten(0, steps.shape)
 
 
@@ -54,7 +56,7 @@ def sliding_mean(values: Tensor, lengths: Tensor, width: int) -> Tensor:
         starts = torch.arange(values.shape[1], device=lengths.device) - width // 2
         starts = starts.clamp(min=0).minimum(lengths[:, None] - sizes)
         sums = (take(running, starts + sizes) - take(running, starts)).to(values.dtype)
-    return sums / sizes[..., None].to(sums)
+    return sums / sent(sizes[..., None], sums.device)
 
 
 def trailing_mean(values: Tensor, lengths: Tensor, width: int, ahead: int) -> Tensor:
@@ -62,9 +64,11 @@ def trailing_mean(values: Tensor, lengths: Tensor, width: int, ahead: int) -> Te
 
     `(B, T, D)` → `(B, T, D)`. Live input need not wait for more than `ahead` frames.
     """
-    real = valid_mask(values, lengths)[..., None]
-    counted = torch.cat([values.where(real, 0), real.to(values.dtype)], 2)
-    padded = torch.nn.functional.pad(counted, (0, 0, width - ahead, ahead))
-    running = padded.cumsum(1, dtype=widest_float(values.device))
-    sums = (running[:, width:] - running[:, :-width]).to(values.dtype)
-    return sums[..., :-1] / sums[..., -1:].clamp(min=1)
+    ends = torch.arange(values.shape[1], device=values.device) + (ahead + 1)
+    counts = ends.minimum(sent(lengths, values.device)[:, None]) - (ends - width).clamp(min=0)
+    # A running sum is several times faster along the last axis.
+    rows = values.mT.where(valid_mask(values, lengths)[:, None], 0)
+    padded = torch.nn.functional.pad(rows, (width - ahead, ahead))
+    running = padded.cumsum(2, dtype=widest_float(values.device))
+    sums = (running[..., width:] - running[..., :-width]).to(values.dtype)
+    return (sums / counts.clamp(min=1)[:, None]).mT

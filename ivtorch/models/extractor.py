@@ -11,9 +11,11 @@ from torch.compiler import is_exporting
 from ivtorch.config import ModelConfig
 from ivtorch.features.mel import compute_each
 from ivtorch.functional.blocks import Runs, ragged_range, starts_of
+from ivtorch.functional.transfer import sent
 from ivtorch.models.gmm import Statistics
 from ivtorch.models.stream import Stream, occupancy
 from ivtorch.runtime.errors import require
+from ivtorch.runtime.memory import keep_freed_memory
 from ivtorch.runtime.threads import stop_spinning
 
 
@@ -31,8 +33,8 @@ class Embeddings(NamedTuple):
         counts = self.window_counts[indices]
         clip, place = ragged_range(counts)
         rows = starts_of(self.window_counts)[indices][clip] + place
-        windows = self.windows.index_select(0, rows.to(self.windows.device))
-        return Embeddings(self.clips[indices], windows, counts)
+        windows = self.windows.index_select(0, sent(rows, self.windows.device))
+        return Embeddings(self.clips[sent(indices, self.clips.device)], windows, counts)
 
     def to(self, device: torch.device | str) -> "Embeddings":
         return Embeddings(self.clips.to(device), self.windows.to(device), self.window_counts)
@@ -54,6 +56,7 @@ class Extractor(nn.Module):
         super().__init__()
         # Every job begins with an extractor, and even building one is slow while threads spin.
         stop_spinning()
+        keep_freed_memory()
         self.config = config = config.with_rate()
         self.streams = nn.ModuleList(Stream(s, config.sample_rate) for s in config.streams)
         self.out_features = sum(stream.rank for stream in config.streams)

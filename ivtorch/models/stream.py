@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from ivtorch.config import StreamConfig
 from ivtorch.functional.blocks import Runs, cut_blocks
-from ivtorch.functional.gaussians import LN2, expand
 from ivtorch.functional.product import product
 from ivtorch.functional.projection import projected_moments
 from ivtorch.models.aligners import frame_posteriors
@@ -121,13 +120,10 @@ class Stream(nn.Module):
         mixture = self.ubm.mixture
         standardised = mixture.standardise(features.to(mixture.centre))
         frames, real = cut_blocks(standardised, lengths, blocks, lost)
-        expanded, folded = expand(frames), self._folded()
-        posteriors = product(expanded, mixture.coefficients().T * LN2).softmax(-1)
-        counts = (posteriors * real[..., None]).sum(1)
-        weights = (counts + 1) ** -self.config.damping
-        observed = expanded[..., : len(folded)] * real[..., None]
-        sums = projected_moments(observed, posteriors * weights[:, None], folded)
-        ivectors = sums / (1 + product(counts * weights, self.variability.matrix.square().sum(0)))
+        parts = mixture.coefficients(), self._folded(), self.config.damping
+        sums, counts = projected_moments(frames, real, *parts)
+        damped = counts * (counts + 1) ** -self.config.damping
+        ivectors = sums / (1 + product(damped, self.variability.matrix.square().sum(0)))
         return torch.cat([nn.functional.normalize(ivectors, eps=1e-6), occupancy(counts)], 1)
 
     def _folded(self) -> Tensor:

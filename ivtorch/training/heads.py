@@ -14,6 +14,7 @@ from ivtorch.data.clips import Clips
 from ivtorch.data.counterexamples import counterexamples
 from ivtorch.detector import Detector
 from ivtorch.functional.randomness import seeded
+from ivtorch.functional.transfer import sent
 from ivtorch.models.extraction import embed_clips
 from ivtorch.models.extractor import Embeddings
 from ivtorch.training.data import Split
@@ -141,7 +142,8 @@ class HeadTraining:
             chosen = torch.from_numpy(rng.choice(clips, size, replace=False))
             scores = [h.score(x.select(chosen))[0] for h, x in zip(heads, inputs, strict=True)]
             warmth = min(1, (step + 1) / (config.warm_steps + 1))
-            return self.loss(torch.stack(scores, 1), examples.targets[chosen], warmth)
+            targets = examples.targets[sent(chosen, examples.targets.device)]
+            return self.loss(torch.stack(scores, 1), targets, warmth)
 
         part = nn.ModuleList([self.detector.heads, self.objective])
         return Phase(name, self.steps, part, loss, lambda done: config.backend_rate * (1 - done))

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from ivtorch.data.clips import Clips, Event
 from ivtorch.data.layers import is_sparse
 from ivtorch.data.scenes import Scene, Scenes, block_targets
+from ivtorch.functional.transfer import sent
 from ivtorch.models.fitting import Report, fit_extractor
 from ivtorch.models.tracker import Tracker
 from ivtorch.runtime import ranks
@@ -91,14 +92,14 @@ class TrackerTraining:
         mine = scenes or [Scene(torch.zeros(self.scenes.size), [])]
 
         def vectors(some: Sequence[Scene]) -> Tensor:
-            waveforms = torch.stack([scene.waveform for scene in some]).to(tracker.centre.device)
+            waveforms = sent(torch.stack([scene.waveform for scene in some]), tracker.centre.device)
             return torch.stack(tracker.vectors(waveforms))
 
         scores = tracker.score(self._dropped(in_branches(vectors, mine, tracker.extractor), step))
         targets = torch.stack(
             [block_targets(x.events, tracker.labels, scores.shape[1], tracker.block) for x in mine]
         )
-        rows = (x[: len(scenes)].to(scores) for x in (scores, targets))
+        rows = (x[: len(scenes)] for x in (scores, sent(targets, scores.device).to(scores)))
         scores, targets = ranks.gather_with_gradient(*rows)
         warmth = min(1, step / (_WARM_SHARE * config.steps))
         return self.objective.of_tracks(scores, targets, tracker.block, warmth)
@@ -109,7 +110,7 @@ class TrackerTraining:
         rng = np.random.default_rng([self.seed, step, 7])
         kept = rng.random((config.batch_size, 1, vectors.shape[2])) >= config.dropout
         mine = ranks.share(range(config.batch_size)) or [0]
-        return vectors * torch.from_numpy(kept[mine]).to(vectors) / (1 - config.dropout)
+        return vectors * sent(torch.from_numpy(kept[mine]), vectors.device) / (1 - config.dropout)
 
     def calibrate(self) -> tuple[dict[str, float], float]:
         """Set the thresholds on sources and backgrounds that training never heard.

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ivtorch.detector import Detector
 from ivtorch.functional.batches import batch_indices, map_batches
+from ivtorch.functional.transfer import sent
 from ivtorch.runtime import ranks
 from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.batches import Batch
@@ -21,7 +22,8 @@ def clip_loss(heads: HeadTraining, batch: Batch) -> Tensor:
     # A rank without clips scores a stand-in, so that it too has gradients to average.
     mine = clips or [torch.zeros(detector.config.sample_rate)]
     opinions = _opinions(detector, mine, heads.config.tuning.pass_seconds)[: len(clips)]
-    opinions, targets = ranks.gather_with_gradient(opinions, batch.labelled().to(opinions))
+    targets = sent(batch.labelled(), opinions.device).to(opinions)
+    opinions, targets = ranks.gather_with_gradient(opinions, targets)
     return heads.loss(opinions, targets)
 
 
