@@ -43,18 +43,19 @@ class StreamConfig:
     """One kind of features with its own UBM and matrix. The defaults are Huang's.
 
     Args:
-        features: Class path of the feature module.
-        feature_args: For its constructor, beside `sample_rate`.
-        components: Gaussians in the UBM.
-        rank: Length of the i-vector.
-        order: 1 models how a clip shifts the UBM's means; 2, its variances as well.
+        features: The class path of the feature module.
+        feature_args: Further arguments for the feature module, beside `sample_rate`.
+        components: The number of Gaussians in the UBM.
+        rank: The length of the i-vector.
+        order: With 1, the matrix models how a clip shifts the UBM's means. With 2, it models the
+            variances as well.
         damping: Each component's statistics are divided by (count + 1) to this power.
-        update_variances: Whether EM fits the matrix's residual variances; needs order 1.
+        update_variances: Whether EM fits the matrix's residual variances. This needs order 1.
         vad: Whether quiet frames are left out of the UBM and of all statistics.
         vad_db: A frame is quiet if it lies this many decibels below its clip's mean power.
-        covariance: Of the UBM's Gaussians.
-        aligner: Class path of a module whose posteriors take the place of the UBM's.
-        aligner_args: For its constructor, beside `sample_rate` and `components`.
+        covariance: Whether the UBM's Gaussians have `diagonal` or `full` covariances.
+        aligner: The class path of a module whose posteriors take the place of the UBM's.
+        aligner_args: Further arguments for the aligner, beside `sample_rate` and `components`.
     """
 
     features: str = MFCC
@@ -150,11 +151,12 @@ class TrackerConfig:
     """The part of a detector that scores every moment.
 
     Args:
-        streams: By default, five that are made for this; or, if the model's streams were changed,
-            a second set of those, but for pretrained encoders.
-        block: Seconds from one score to the next.
-        head: Class path of the frame head.
-        head_args: For its constructor, beside `in_features` and `num_classes`.
+        streams: The tracker's own streams. By default it has five that are made for it. If the
+            model's streams were changed, it has a second set of those, without any pretrained
+            encoder.
+        block: The seconds from one score to the next.
+        head: The class path of the frame head.
+        head_args: Further arguments for the frame head, beside `in_features` and `num_classes`.
     """
 
     streams: list[StreamConfig] | None = None
@@ -174,20 +176,22 @@ class ModelConfig:
     Args:
         sample_rate: Audio is converted to this rate, in hertz. With 0, `train` chooses it from
             the sounds, and a model that you build yourself has 16,000.
-        streams: Their vectors are joined.
+        streams: The streams that describe a clip. Their vectors are joined into one.
         occupancy: Whether each i-vector is followed by its components' log shares of the frames.
-        window: Seconds in a window; null scores whole clips only, and finds no onsets.
-        window_hop: Seconds from one window to the next.
+        window: The length of a window, in seconds. With null, the model scores whole clips only,
+            and finds no onsets.
+        window_hop: The seconds from one window to the next.
         contrast: This much of a clip's mean window is subtracted from each of its windows.
-        pooling: How the windows' scores make the clip's.
+        pooling: How the scores of a clip's windows are combined into the clip's score.
         words: If set, a whole clip is described by this many acoustic words, not by one
             i-vector. That suits long clips which hold many sounds.
-        backend: Class path of the back-end.
-        backend_args: For its constructor, beside `in_features` and `num_classes`.
-        task: `auto` is single-label when every training clip has exactly one label.
+        backend: The class path of the back-end.
+        backend_args: Further arguments for the back-end, beside `in_features` and `num_classes`.
+        task: Whether a clip has one label or any number. `auto` is single-label when every training
+            clip has exactly one label.
         eta: If set, classes of a multi-label task compete, with this sharpness.
-        tracker: What finds events. Without one, or without a window, they come from spans of the
-            recording, which are scored like clips.
+        tracker: The part that finds events. Without it, or without a window, events come from spans
+            of the recording, which are scored like clips.
         trim_padding: Whether digital silence at a clip's ends is left out when it is tagged.
     """
 
@@ -272,13 +276,15 @@ class EMConfig:
     """How the UBMs and matrices are fitted.
 
     Args:
-        ubm_iterations: For each UBM.
-        matrix_iterations: For each matrix.
-        ubm_frames: A UBM sees about this many frames, drawn evenly from the clips; null for all.
-        clips: EM sees at most this many clips; null for all.
+        ubm_iterations: The number of EM iterations for each UBM.
+        matrix_iterations: The number of EM iterations for each matrix.
+        ubm_frames: A UBM sees about this many frames, drawn evenly from the clips. With null, it
+            sees all.
+        clips: EM sees at most this many clips. With null, it sees all.
         windows_per_clip: A matrix sees each clip whole, and this many of its windows.
         realign_every: After every so many of a matrix's iterations but the last, its UBM's means
-            move to the origin that it has learnt, and the clips are aligned anew. 0 for never.
+            move to the origin that it has learnt, and the clips are aligned anew. With 0, that
+            never happens.
     """
 
     ubm_iterations: int = 8
@@ -300,7 +306,8 @@ class AugmentationConfig:
     Args:
         shift: Whether the clip is rotated in time.
         speed: Speed and pitch change together, by up to this share.
-        gain_db: Spread of a smooth random gain over frequency, and of a summed clip's gain.
+        gain_db: The standard deviation, in decibels, of a smooth random gain over frequency, and of
+            the gain of a clip that is added.
         sums: The chance that a second clip is added, and its labels with it.
     """
 
@@ -315,21 +322,21 @@ class AugmentationConfig:
 
 @dataclass
 class TuningConfig:
-    """End-to-end descent through the UBMs, matrices and back-ends.
+    """How gradient descent tunes the UBMs, matrices and back-ends together.
 
     Args:
-        epochs: The most that `train` runs, unless the `Trainer` is given its own `max_epochs`.
-            With 0, every stream stays as EM fitted it.
+        epochs: The most epochs that `train` runs, unless the `Trainer` is given its own
+            `max_epochs`. With 0, every stream stays as EM fitted it.
         epoch_clips: An epoch is one pass over the training clips, or this many if that is fewer.
-        batch_size: Clips in a step, over all ranks.
+        batch_size: The number of clips in a step, over all ranks.
         pass_seconds: A rank with more audio in a step works through it in parts, twice. That
             bounds its memory and leaves the gradient exact.
         patience: `train` stops tuning on clips after this many epochs without a better score.
-        feature_rate: Adam's rate for a feature module or an aligner that has parameters.
-        ubm_rate: Adam's rate for the UBMs.
-        matrix_rate: Adam's rate for the matrices.
-        backend_rate: Adam's rate for the back-ends.
-        augmentation: Of the training clips.
+        feature_rate: The learning rate of a feature module or an aligner that has parameters.
+        ubm_rate: The learning rate of the UBMs.
+        matrix_rate: The learning rate of the matrices.
+        backend_rate: The learning rate of the back-ends.
+        augmentation: How the training clips are varied.
     """
 
     epochs: int = 5
@@ -354,14 +361,16 @@ class ScenesConfig:
     """How the tracker is trained, on scenes that are mixed afresh for every step.
 
     Args:
-        steps: In `tuning.epochs` epochs. A `Trainer` that runs more epochs takes more steps.
-        batch_size: Scenes in a step, over all ranks.
-        seconds: Of a scene.
-        locating_steps: Of the small head that first finds the sounds in clips without times.
-        loss_weight: Of the loss over blocks, beside their cross-entropy.
+        steps: The number of steps in `tuning.epochs` epochs. A `Trainer` that runs more epochs
+            takes more steps.
+        batch_size: The number of scenes in a step, over all ranks.
+        seconds: The length of a scene.
+        locating_steps: The number of steps for the small head that first finds the sounds in clips
+            without times.
+        loss_weight: The weight of the loss over blocks, beside their cross-entropy.
         dropout: The share of the block vectors' dimensions that a scene loses.
-        head_rate: AdamW's rate for the frame head. The streams have the rates of `tuning`.
-        weight_decay: Of the frame head.
+        head_rate: The learning rate of the frame head. The streams have the rates of `tuning`.
+        weight_decay: The weight decay of the frame head.
     """
 
     steps: int = 720
@@ -385,30 +394,34 @@ class TrainingConfig:
     """How a detector is trained.
 
     Args:
-        loss: Path of a function of scores and targets, or of a class that makes one.
-        loss_args: Its further arguments, or its constructor's.
-        loss_weight: Of the loss over clips. A figure of merit is at most 1, and 5 gives it the
-            weight of a few classes' cross-entropy.
-        cross_entropy: Weight of the cross-entropy that stays beside the loss.
-        warm_steps: Steps of the back-ends on cached vectors, in which the objective moves from
-            cross-entropy alone to those weights. Soft F1 saturates from a cold start.
-        loss_steps: Steps on cached vectors that follow, with those weights.
+        loss: The path of a function of scores and targets, or of a class that makes one.
+        loss_args: Further arguments for that function, or for the constructor of that class.
+        loss_weight: The weight of the loss over clips. A figure of merit is at most 1, so 5 makes
+            it weigh as much as the cross-entropy of a few classes.
+        cross_entropy: The weight of the cross-entropy that stays beside the loss.
+        warm_steps: The back-ends first take this many steps on cached vectors. In those, the
+            objective moves from cross-entropy alone to the two weights above, since soft F1 gives
+            almost no gradient to an untrained model.
+        loss_steps: The number of steps on cached vectors that follow, with those two weights.
         backend_rate: The learning rate at the first of all those steps. It falls to zero.
         backend_windows: Back-ends are fitted on clips with up to this many windows in all.
-        l2: Penalties on a back-end's weights, to choose from on the validation clips.
+        l2: The penalties on a back-end's weights that are tried. The validation clips choose one.
         folds: One of this many folds, split by source, is held out for validation.
         background: Whether back-ends also see steady noise, alone and around training clips.
         refit: Whether `train` ends by fitting the back-ends on the validation clips too.
-        optimizer: Class path of the optimiser.
-        optimizer_args: For its constructor. They replace the rates and decays that are set here.
-        scheduler: Class path of a learning-rate scheduler for the tuning. By default the rates
+        optimizer: The class path of the optimiser.
+        optimizer_args: Further arguments for the optimiser. They replace the rates and decays that
+            are set here.
+        scheduler: The class path of a learning-rate scheduler for the tuning. By default the rates
             rise briefly, and fall to zero over the second half of the `Trainer`'s epochs.
-        scheduler_args: For its constructor.
-        scheduler_interval: When it steps. One that needs a metric is given `val_loss`.
-        workers: Processes that mix each rank's clips, and again its scenes; null chooses.
-        em: The UBMs and matrices.
-        tuning: The end-to-end stage.
-        scenes: The tracker's training.
+        scheduler_args: Further arguments for the scheduler.
+        scheduler_interval: Whether the scheduler steps after every `step` or every `epoch`. One
+            that needs a metric is given `val_loss`.
+        workers: The number of processes that mix each rank's clips, and again its scenes. With
+            null, it depends on the cores and the device.
+        em: How the UBMs and matrices are fitted.
+        tuning: How the whole chain is tuned on clips.
+        scenes: How the tracker is trained.
     """
 
     loss: str = "ivtorch.losses.MFoM"
@@ -476,11 +489,13 @@ class Resources:
     """What a job runs on.
 
     Args:
-        devices: GPUs, or else CPU processes, on each node. By default one, or `torchrun`'s.
+        devices: The number of GPUs, or else of CPU processes, on each node. The default is one, or
+            as many as `torchrun` started.
         trainer: Other arguments of Lightning's `Trainer`, as in `--trainer.num_nodes 2`.
         work: A folder for the cache and checkpoints, which is kept. By default they lie with
             the output until the job ends.
-        memory_gb: The most that a rank holds of audio, and again of features or statistics.
+        memory_gb: The most gigabytes of audio that a rank holds. It holds as much again of features
+            or statistics.
     """
 
     devices: int | list[int] | Literal["auto"] | None = None

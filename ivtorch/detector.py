@@ -42,7 +42,7 @@ class Detector(nn.Module):
     A clip's score fuses both heads with the peak of the tracker's scores.
 
     Args:
-        config: With `task` left at `auto`, the detector is multi-label.
+        config: The model's config. If its `task` is left at `auto`, the detector is multi-label.
         labels: The K class names.
     """
 
@@ -86,7 +86,7 @@ class Detector(nn.Module):
         return cast(list[Head], list(self.heads.values()))
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """`(B, S)` → `(B, K)` scores, positive meaning present; differentiable throughout."""
+        """Maps waveforms `(B, S)` to differentiable scores `(B, K)`. Positive means present."""
         return self.score(self.opinions(waveforms, lengths)[0])
 
     def opinions(
@@ -150,7 +150,7 @@ class Detector(nn.Module):
         return scores if self.config.eta is None else competing_margins(scores, self.config.eta)
 
     def decide(self, scores: Tensor) -> Tensor:
-        """`(B, K)` booleans. A single-label task takes the likeliest class, or else "no event"."""
+        """The labels `(B, K)` that scores give. A single-label task has the likeliest, or none."""
         if not self.single_label:
             return scores > 0
         chances = scores.sigmoid()

@@ -77,12 +77,12 @@ class IVectorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Est
     """Turns each row of `X`, a file or a waveform, into its i-vector.
 
     Args:
-        config: As for `fit_extractor`.
-        components: Gaussians in every stream's UBM, in place of the config's.
-        rank: Length of every stream's i-vector, in place of the config's.
-        extractor: A fitted one, or its folder. `fit` then learns nothing.
-        sample_rate: Of waveforms that come without their rate.
-        frame_rate: If given, arrays are precomputed frames, so many a second.
+        config: The config, in any form that `fit_extractor` takes.
+        components: The number of Gaussians in every stream's UBM, in place of the config's.
+        rank: The length of every stream's i-vector, in place of the config's.
+        extractor: A fitted extractor, or its folder. `fit` then learns nothing.
+        sample_rate: The rate in hertz of waveforms that come without one.
+        frame_rate: If this is given, arrays are precomputed frames, with so many in a second.
         random_state: The seed.
     """
 
@@ -95,7 +95,7 @@ class IVectorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Est
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        """`(rows, out_features)`."""
+        """The i-vectors, `(rows, out_features)`."""
         check_is_fitted(self)
         vectors = embed(self.extractor_, self._rows(X, self.extractor_.config.frame_dim))
         return torch.stack(list(vectors.values())).numpy()
@@ -105,12 +105,12 @@ class IVectorClassifier(ClassifierMixin, _Estimator):
     """The model that `train` fits, without its tracker. `y` holds classes, or rows of 0 and 1.
 
     Args:
-        config: As for `train`.
-        components: Gaussians in every stream's UBM, in place of the config's.
-        rank: Length of every stream's i-vector, in place of the config's.
-        extractor: A fitted one to start from, or its folder.
-        sample_rate: Of waveforms that come without their rate.
-        frame_rate: If given, arrays are precomputed frames, so many a second.
+        config: The config, in any form that `train` takes.
+        components: The number of Gaussians in every stream's UBM, in place of the config's.
+        rank: The length of every stream's i-vector, in place of the config's.
+        extractor: A fitted extractor to start from, or its folder.
+        sample_rate: The rate in hertz of waveforms that come without one.
+        frame_rate: If this is given, arrays are precomputed frames, with so many in a second.
         random_state: The seed.
     """
 
@@ -139,7 +139,7 @@ class IVectorClassifier(ClassifierMixin, _Estimator):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """`(rows, classes)`; of two exclusive classes, the second's lead `(rows,)`."""
+        """The scores `(rows, classes)`. For two exclusive classes, the second's lead `(rows,)`."""
         scores = self._scores(X)
         binary = len(self.classes_) == 2 and not self.multilabel_
         return scores[:, 1] - scores[:, 0] if binary else scores

@@ -22,11 +22,13 @@ class MFoM(nn.Module):
     Under `torch.distributed` the counts are those of all ranks, so every rank must call it.
 
     Args:
-        average: The mean of the classes' Fβ, or the Fβ of their summed counts.
+        average: With `macro`, the mean of the classes' Fβ. With `micro`, the Fβ of their summed
+            counts.
         beta: How many times as much recall matters as precision.
-        eta: None for the plain measure `d_k = −g_k`; else the sharpness of the competing one.
-        alpha: Slope of the soft error.
-        offset: Its shift (the papers' β).
+        eta: With None, the measure is `d_k = −g_k`. With a number, the classes compete, and this is
+            the sharpness of their competition.
+        alpha: The slope of the soft error.
+        offset: The shift of the soft error, which the papers call β.
     """
 
     def __init__(
@@ -68,9 +70,10 @@ class DetectionCost(MFoM):
     """The mean over classes of `P_miss + weight · P_fa`, from soft counts: by default NIST's NDC.
 
     Args:
-        false_alarm_weight: It sets the operating point that the model is tuned for.
-        alpha: Slope of the soft error.
-        offset: Its shift.
+        false_alarm_weight: The cost of the false-alarm rate beside the miss rate. It sets the
+            operating point that the model is tuned for.
+        alpha: The slope of the soft error.
+        offset: The shift of the soft error.
     """
 
     def __init__(

@@ -59,7 +59,8 @@ class Workspace:
 
     Args:
         folder: Made when first needed. Without it, a temporary one serves, and nothing resumes.
-        memory_gb: The most that a rank holds of audio, and again of features or statistics.
+        memory_gb: The most gigabytes of audio that a rank holds. It holds as much again of features
+            or statistics.
     """
 
     def __init__(self, folder: str | Path | None = None, memory_gb: float = MEMORY_GB) -> None:

@@ -35,11 +35,11 @@ class Config(SystemsConfig):
     Args:
         manifest: Segments: `path`, `start`, `end`, `labels`. Without it, they are simulated.
         cut: Instead of the experiment, write the sheet to fill in for this folder of videos.
-        skip_bad: Leave out videos that cannot be read, instead of stopping.
+        skip_bad: Whether files that cannot be read are left out, instead of stopping the job.
         bank: Sounds for the simulation: ESC-50 or class folders. By default, synthetic ones.
-        noise: Its noises. By default, synthetic ones.
+        noise: The simulation's noises. By default they are synthetic.
         classes: Six of the bank's, which take the prevalences of Table 1's rows in turn.
-        segments: In the simulation.
+        segments: The number of segments in the simulation.
         sample_rate: Audio is converted to this rate, in hertz.
     """
 

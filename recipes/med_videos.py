@@ -41,11 +41,11 @@ class Config(SystemsConfig):
 
     Args:
         corpus: The folder of NIST's tables and videos. Without it, a corpus is simulated.
-        trials: Its TrialIndex, if it has several.
+        trials: The corpus's TrialIndex, if it has several.
         judgements: The JudgementMD tables to train on; by default all.
         bank: Sounds for the simulation: ESC-50 or class folders. By default, synthetic ones.
-        noise: Its noises. By default, synthetic ones.
-        simulation: Its size, and the strength of its events' settings.
+        noise: The simulation's noises. By default they are synthetic.
+        simulation: The simulation's size, and the strength of its events' settings.
         fusion: How `fusion` joins `ivector-plda` and `forest`; the paper adds them.
         least_targets: An event with fewer test positives is left out of `pooled`.
         sample_rate: Audio is converted to this rate, in hertz.

@@ -39,10 +39,10 @@ class Config(SystemsConfig):
         esc50: Sounds from ESC-50 instead.
         ubm_audio: A folder of other audio for the UBMs; by default they use the training side.
         raw: The format of `.raw` files.
-        skip_bad: Leave out files that cannot be read, instead of stopping.
-        sample_rate: Of the mixtures, unless a noise has a lower one.
-        snrs: In decibels.
-        segments: At each SNR, half of them for training.
+        skip_bad: Whether files that cannot be read are left out, instead of stopping the job.
+        sample_rate: The rate of the mixtures, unless a noise has a lower one.
+        snrs: The signal-to-noise ratios, in decibels.
+        segments: The number of segments at each SNR, of which half are for training.
     """
 
     events: Path | None = None

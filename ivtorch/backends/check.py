@@ -17,7 +17,7 @@ def check_backend(backend: str | type, **arguments: Any) -> None:
 
     Args:
         backend: The class, or its path.
-        **arguments: For its constructor, beside `in_features` and `num_classes`.
+        **arguments: Further arguments for its constructor, beside `in_features` and `num_classes`.
     """
     path = class_path(backend)
     with seeded(0), torch.enable_grad():

@@ -15,10 +15,11 @@ class TemporalConvolutions(nn.Module):
     """A linear layer, then residual convolutions of width three. The classes never compete.
 
     Args:
-        in_features: E.
-        num_classes: K.
-        hidden: Channels of each convolution.
-        dilations: One for each convolution. A score hears their sum of blocks on either side.
+        in_features: E, the length of a block vector.
+        num_classes: K, the number of classes.
+        hidden: The number of channels in each convolution.
+        dilations: The dilation of each convolution. A score hears as many blocks on either side as
+            these add up to.
     """
 
     def __init__(

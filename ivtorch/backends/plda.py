@@ -15,8 +15,8 @@ class PLDA(nn.Module):
     After `initialise` the scores are the closed form's. Descent can tune every part.
 
     Args:
-        shrinkage: Of both within-class covariances towards a sphere.
-        iterations: Of EM, after the scatter form.
+        shrinkage: The share of both within-class covariances that is replaced by a sphere.
+        iterations: The number of EM iterations that follow the closed form.
     """
 
     models: Tensor

@@ -39,7 +39,7 @@ class Cosine(nn.Module):
 
 
 class MLP(nn.Sequential):
-    """One hidden layer of GELUs."""
+    """A network with one hidden layer of GELUs."""
 
     def __init__(
         self, in_features: int, num_classes: int, hidden: int = 128, dropout: float = 0.2

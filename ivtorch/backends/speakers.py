@@ -25,9 +25,9 @@ class PairScorer(nn.Module):
     """Vectors are centred and brought to length one, and then compared by cosine or by PLDA.
 
     Args:
-        dim: R.
+        dim: R, the length of a vector.
         scoring: `plda` gives the two-covariance model's log-likelihood ratio.
-        shrinkage: Of PLDA's within-speaker covariance towards a sphere.
+        shrinkage: The share of PLDA's within-speaker covariance that is replaced by a sphere.
     """
 
     mean: Tensor

@@ -35,8 +35,8 @@ class RawFormat:
     """How to read headerless 16-bit mono `.raw` files, such as Aurora 2's noises.
 
     Args:
-        sample_rate: In hertz.
-        byte_order: Of each sample.
+        sample_rate: The rate in hertz.
+        byte_order: The order of the two bytes in each sample.
     """
 
     sample_rate: int = 8000

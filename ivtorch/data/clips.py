@@ -35,7 +35,7 @@ class Clips:
         waveforms: N tensors `(samples,)` of any lengths, or `Deferred` ones.
         targets: `(N, K)`, one where a clip has a label and zero elsewhere.
         labels: The K names.
-        sample_rate: In hertz.
+        sample_rate: The rate in hertz.
         groups: Each clip's source; a source never straddles a split. By default, its own.
         events: Each clip's timed labels, or None for a clip that is only labelled as a whole.
     """

@@ -47,8 +47,8 @@ class Scenes:
 
     Args:
         clips: All with their `events`. Those without any are backgrounds.
-        seconds: Of a scene.
-        seed: Also of the procedural sounds, so two seeds share none of them.
+        seconds: The length of a scene.
+        seed: The seed, which also decides the procedural sounds, so two seeds share none of them.
     """
 
     def __init__(self, clips: Clips, seconds: float, seed: Sequence[int]) -> None:

@@ -48,8 +48,8 @@ class ESC50Classes:
     """Events and noises from ESC-50, for whichever of the two has no folder named.
 
     Args:
-        events: Its classes to detect.
-        noises: Its classes to use as noise.
+        events: The classes of ESC-50 to detect.
+        noises: The classes of ESC-50 to use as noise.
         folder: A local copy; by default it is downloaded once.
     """
 

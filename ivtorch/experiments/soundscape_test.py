@@ -36,7 +36,7 @@ class ESC50Sounds(ESC50Classes):
     """Sounds from ESC-50, for whatever has no folder named.
 
     Args:
-        ambiences: Its classes to test in.
+        ambiences: The classes of ESC-50 to test in.
         ambience_folds: The folds that those are taken from.
     """
 
@@ -51,14 +51,14 @@ class SoundscapesConfig(SystemsConfig):
     Args:
         events: A folder of class folders. A third of each class's sources are for the test.
         noise: Backgrounds to train with: a folder of folders, one for each kind.
-        ambiences: Likewise, to test in. Without these or `esc50.folder`, half of the kinds in
-            `noise` are set aside for that.
+        ambiences: Backgrounds to test in, laid out like `noise`. Without these or `esc50.folder`,
+            half of the kinds in `noise` are set aside for that.
         esc50: Sounds from ESC-50 instead.
         conditions: `clips` trains on the class folders alone, `background` with the noise too.
         sources_a_kind: The most recordings of each kind of ambience to test in.
         pair: Two classes to hear one after the other, and overlapping; else the first two.
-        skip_bad: Leave out files that cannot be read, instead of stopping.
-        sample_rate: Of all audio, unless a background has a lower one.
+        skip_bad: Whether files that cannot be read are left out, instead of stopping the job.
+        sample_rate: The rate of all audio, unless a background has a lower one.
     """
 
     events: Path | None = None

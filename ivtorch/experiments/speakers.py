@@ -48,7 +48,7 @@ class Backend:
 
     Args:
         scoring: By cosine, or by PLDA.
-        shrinkage: Of PLDA's within-speaker covariance.
+        shrinkage: The share of PLDA's within-speaker covariance that is replaced by a sphere.
         top: AS-norm takes this many of the training pieces' scores; 0 for no normalisation.
     """
 
@@ -114,7 +114,7 @@ class SpeakerTest:
         speakers: Of each piece.
         recordings: By the names that the trials give them.
         trials: With their answers.
-        sample_rate: In hertz.
+        sample_rate: The rate in hertz.
     """
 
     pieces: list[Tensor]

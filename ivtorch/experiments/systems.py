@@ -50,11 +50,11 @@ class Variant:
     Args:
         of: The system that it is a variant of.
         backend: A back-end's class path.
-        backend_args: For its constructor.
+        backend_args: Further arguments for the back-end, beside `in_features` and `num_classes`.
         loss: The path of a loss.
-        loss_args: Its further arguments.
+        loss_args: Further arguments for that function, or for the constructor of that class.
         frame_head: A frame head's class path.
-        head_args: For its constructor.
+        head_args: Further arguments for the frame head, beside `in_features` and `num_classes`.
     """
 
     of: Literal["mfom", "mfom-end-to-end", "multistream"] = "multistream"
@@ -83,13 +83,13 @@ class SystemsConfig(Resources):
     """What every recipe's config holds.
 
     Args:
-        systems: Those to compare.
-        seed: Of everything random.
+        systems: The systems to compare.
+        seed: The seed of every random choice.
         backend: A back-end's class path, for `mfom`, `mfom-end-to-end` and `multistream`.
         frame_head: A frame head's class path, for `multistream`.
         backends: Back-ends to compare, each as a system with the name of its class.
-        losses: Losses to compare, likewise.
-        frame_heads: Frame heads to compare, likewise.
+        losses: Losses to compare, each as a system of its own.
+        frame_heads: Frame heads to compare, each as a system of its own.
         variants_of: The system in which those are compared.
         variants: Further systems by name, each with any parts and their arguments.
         out: The results folder; by default a new one under `results/`.
@@ -99,7 +99,7 @@ class SystemsConfig(Resources):
         svm: The SVMs, the forest's too.
         forest: The forest baseline.
         plda: The `ivector-plda` system.
-        relevance: Of `gmm-ubm`'s MAP adaptation.
+        relevance: The relevance factor of `gmm-ubm`'s MAP adaptation.
     """
 
     systems: list[SystemName] = field(default_factory=list)

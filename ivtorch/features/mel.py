@@ -24,14 +24,15 @@ class LogMel(nn.Module):
     """`ln(band power / local level + floor)`, which does not depend on the recording's gain.
 
     Args:
-        sample_rate: Of the waveforms, in hertz.
-        frame: Length of the Hann window, in seconds.
-        hop: Step between frames, in seconds.
-        bands: Number of mel filters.
-        min_hz: Lower edge of the first filter.
-        max_hz: Upper edge of the last filter; at most, and by default, half the sample rate.
-        floor_db: Power added to every band, relative to the level.
-        span: Seconds around each frame over which the level is taken.
+        sample_rate: The rate of the waveforms, in hertz.
+        frame: The length of the Hann window, in seconds.
+        hop: The step from one frame to the next, in seconds.
+        bands: The number of mel filters.
+        min_hz: The lower edge of the first filter.
+        max_hz: The upper edge of the last filter. The default, and the most, is half the sample
+            rate.
+        floor_db: The power that is added to every band, in decibels relative to the level.
+        span: The seconds around each frame over which the level is taken.
         ahead: If set, the span ends this many seconds after the frame, as live input needs.
     """
 
@@ -132,9 +133,9 @@ class MelFeatures(nn.Module):
     """Features that are a function, `describe`, of a log-mel spectrogram.
 
     Args:
-        sample_rate: Of the waveforms, in hertz.
+        sample_rate: The rate of the waveforms, in hertz.
         subtract_mean: Whether to subtract each band's local mean, and with it steady noise.
-        **mel: Passed to `LogMel`.
+        **mel: Further arguments for `LogMel`.
     """
 
     def __init__(self, sample_rate: int = 16000, subtract_mean: bool = False, **mel: Any) -> None:

@@ -17,12 +17,13 @@ class MFCC(MelFeatures):
     """Cepstra from C0 upwards, followed by their deltas: `D = cepstra · (1 + deltas)`.
 
     Args:
-        sample_rate: Of the waveforms, in hertz.
-        cepstra: Number of DCT coefficients to keep.
-        deltas: Orders of slope to append; 2 gives Δ and ΔΔ.
+        sample_rate: The rate of the waveforms, in hertz.
+        cepstra: The number of DCT coefficients to keep.
+        deltas: How many orders of slope are appended. With 2, they are Δ and ΔΔ.
         drop_repeats: Whether only the first of a run of identical frames is kept.
-        warp: Seconds over which each value is warped to a Gaussian; None for no warping.
-        **mel: Passed to `MelFeatures` and `LogMel`.
+        warp: The seconds over which each value is warped to a Gaussian. With None, nothing is
+            warped.
+        **mel: Further arguments for `MelFeatures` and `LogMel`.
     """
 
     dct: Tensor

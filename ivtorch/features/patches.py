@@ -18,14 +18,14 @@ class Patches(MelFeatures):
     Every patch is a "frame" of `D = band_terms · time_terms` values; they come in order of time.
 
     Args:
-        sample_rate: Of the waveforms, in hertz.
-        height: Mel bands in a patch.
-        band_step: Bands from one patch to the next.
-        duration: Seconds in a patch.
-        time_step: Seconds from one patch to the next.
-        band_terms: DCT coefficients kept along frequency.
-        time_terms: DCT coefficients kept along time.
-        **mel: Passed to `MelFeatures` and `LogMel`.
+        sample_rate: The rate of the waveforms, in hertz.
+        height: The number of mel bands in a patch.
+        band_step: The number of bands from one patch to the next.
+        duration: The length of a patch, in seconds.
+        time_step: The seconds from one patch to the next.
+        band_terms: The number of DCT coefficients that are kept along frequency.
+        time_terms: The number of DCT coefficients that are kept along time.
+        **mel: Further arguments for `MelFeatures` and `LogMel`.
     """
 
     basis: Tensor

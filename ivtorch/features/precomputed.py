@@ -12,8 +12,8 @@ class Precomputed(nn.Module):
     batches mean what they mean for audio.
 
     Args:
-        sample_rate: Values in a second.
-        dim: Values in a frame.
+        sample_rate: The number of values in a second.
+        dim: The number of values in a frame.
     """
 
     def __init__(self, sample_rate: int, dim: int) -> None:

@@ -28,9 +28,10 @@ class Pretrained(nn.Module):
     The encoder hears each clip without padding, at its own sample rate and at a fixed level.
 
     Args:
-        sample_rate: Of the waveforms, in hertz.
+        sample_rate: The rate of the waveforms, in hertz.
         encoder: A Hugging Face id, or a folder as `save_pretrained` writes it.
-        layer: From 0, the input of the first transformer layer. By default, the last.
+        layer: The layer whose frames are taken, counted from 0, which is the input of the first
+            transformer layer. The default is the last.
         revision: The branch, tag or commit of an id.
         span: A longer clip is cut evenly into pieces of at most so many seconds.
         tune: Whether the encoder is trained, and so saved, with the model.

@@ -23,9 +23,9 @@ class Companions:
     """Each folder mirrors those of the recordings.
 
     Args:
-        audacity: For label tracks.
-        raven: For selection tables.
-        plot: For pictures of the spectrogram over the score tracks, in pages.
+        audacity: The folder for label tracks.
+        raven: The folder for selection tables.
+        plot: The folder for pictures of the spectrogram over the score tracks, in pages.
         truth: Timed labels to show in those.
     """
 

@@ -59,17 +59,18 @@ def evaluate(
     """Score clips as `tag` would, and timed recordings and background as `detect` would.
 
     Args:
-        detector: It is not changed.
+        detector: The detector to measure. It is not changed.
         data: Labelled audio, in any form that `train` takes.
         out: A folder for tables and plots.
-        skip_bad: Leave out files that cannot be read, instead of stopping.
-        root: Where a manifest's paths start, if not beside it.
+        skip_bad: Whether files that cannot be read are left out, instead of stopping the job.
+        root: The folder in which a manifest's paths start, if that is not its own.
         timing: Whether a manifest's times mark events or cut excerpts.
         background: Audio that holds none of the labels.
-        save_model: A new folder for a copy of the model whose event thresholds meet one of:
+        save_model: A new folder for a copy of the model, whose event thresholds are set to meet
+            `precision` or `false_rate`.
         precision: The share of each class's events that should be real, on this audio.
         false_rate: The false events an hour to allow, on this audio.
-        sample_rate: Of waveforms that come without their rate.
+        sample_rate: The rate in hertz of waveforms that come without one.
         labels: The names of the classes, for labels in memory that are numbers or 0/1 rows.
     """
     dim = detector.config.frame_dim

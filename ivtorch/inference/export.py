@@ -38,8 +38,8 @@ def export(detector: Detector, path: str | Path) -> None:
     The file is written only if it gives the tracker's own scores on short, silent and noisy audio.
 
     Args:
-        detector: As `train` or `load` returned it.
-        path: A new `.onnx` file; or a new `.pt2` file, for `torch.export.load`.
+        detector: A detector, as `train` or `load` returned it.
+        path: A new `.onnx` file, or a new `.pt2` file for `torch.export.load`.
     """
     path = Path(path)
     require(path.suffix in (".onnx", ".pt2"), f"{path}: the name must end in .onnx or .pt2")

@@ -60,12 +60,14 @@ def tag(
     A file that is much longer than the training clips has the labels that `detect` finds in it.
 
     Args:
-        detector: As `train` or `load` returned it.
-        audio: Files, folders or manifests. Or a tensor or array, a `(waveform, rate)` pair, or a
-            list or `Dataset` of those, which results call `audio[0]`, `audio[1]` and so on.
-        on_error: Is told of each unusable file, and the rest go on. Without it, the first raises.
-        root: Where a manifest's paths start, if not beside it.
-        sample_rate: Of waveforms that come without their rate.
+        detector: A detector, as `train` or `load` returned it.
+        audio: Files, folders or manifests. It may also be a tensor or array, a `(waveform, rate)`
+            pair, or a list or `Dataset` of those. Results call these `audio[0]`, `audio[1]` and so
+            on.
+        on_error: A function that is given the error of each unusable file, after which the rest go
+            on. Without it, the first error is raised.
+        root: The folder in which a manifest's paths start, if that is not its own.
+        sample_rate: The rate in hertz of waveforms that come without one.
     """
     labels, entries = detector.labels, _list_for(detector, audio, root, sample_rate)
     return (
@@ -122,17 +124,19 @@ def embed(
     window: float | None = None,
     hop: float | None = None,
 ) -> dict[str, Tensor]:
-    """Each file's i-vector: those of all streams, each of length one, joined.
+    """Each file's vector, which joins the i-vectors of all streams, each at length one.
 
     Args:
         model: A detector, or an extractor by itself.
-        audio: As for `tag`. Kaldi's lists give a vector for each utterance, under its id.
-        on_error: Is told of each unusable file, and the rest go on. Without it, the first raises.
-        root: Where a manifest's paths start, if not beside it.
-        sample_rate: Of waveforms that come without their rate.
-        window: Seconds. If given, each sliding window has a vector, under a name such as
-            `a.wav#t=1.5,3`. A file's last window runs on to its end.
-        hop: Seconds from one window to the next; by default, half a window.
+        audio: Audio in any form that `tag` takes. Kaldi's lists give a vector for each utterance,
+            under its id.
+        on_error: A function that is given the error of each unusable file, after which the rest go
+            on. Without it, the first error is raised.
+        root: The folder in which a manifest's paths start, if that is not its own.
+        sample_rate: The rate in hertz of waveforms that come without one.
+        window: A length in seconds. If it is given, each sliding window has a vector, under a name
+            such as `a.wav#t=1.5,3`. A file's last window runs on to its end.
+        hop: The seconds from one window to the next. The default is half a window.
     """
     extractor = model.extractor if isinstance(model, Detector) else model
     require(window is not None or hop is None, "a hop needs a window")

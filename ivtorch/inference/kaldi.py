@@ -27,9 +27,9 @@ def import_kaldi(
 
     Args:
         ubm: The mixture that aligns the frames, diagonal or full, such as `final.ubm`.
-        extractor: Such as `final.ie`.
+        extractor: Kaldi's i-vector extractor, such as `final.ie`.
         out: A new folder to save it in.
-        frame_rate: Frames in a second, which matters only for windows.
+        frame_rate: The number of frames in a second, which matters only for windows.
     """
     if out is not None:
         require_free(Path(out))

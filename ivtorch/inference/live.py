@@ -31,9 +31,9 @@ class Listener:
     The events are those that `detect` finds in the same audio as a file. Memory stays flat.
 
     Args:
-        detector: One with a tracker.
-        sample_rate: Of the chunks. By default, the model's.
-        threshold: As for `detect`.
+        detector: A detector that has a tracker.
+        sample_rate: The rate of the chunks in hertz. The default is the model's rate.
+        threshold: Replaces the model's thresholds, as it does in `detect`.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Listener:
         self._pieces = convert_blocks(self._supply(), detector.config.sample_rate)
 
     def push(self, chunk: np.ndarray | Tensor) -> list[Event]:
-        """The events that these `(samples,)` or `(samples, channels)` complete."""
+        """Takes `(samples,)` or `(samples, channels)`, and returns the events that they end."""
         require(not self._closed, "the listener is closed")
         if not len(chunk):
             return []

@@ -100,10 +100,11 @@ def load(
     """A saved detector, on the CPU and in evaluation mode.
 
     Args:
-        folder: As `save` wrote it.
+        folder: A model folder, as `save` wrote it.
         backend: The class, or its path, if the model has a back-end of your own.
-        features: Likewise for feature modules and aligners, which are matched by class name.
-        frame_head: Likewise for a frame head.
+        features: Your own feature modules and aligners, as classes or paths. They are matched by
+            class name.
+        frame_head: The class, or its path, if the model has a frame head of your own.
     """
     features = list(features)
     with _opened(Path(folder), features) as (saved, config, state):

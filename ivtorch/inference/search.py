@@ -41,18 +41,20 @@ def search(
     A score compares an occurrence with the rest of this audio, where zero is ordinary.
 
     Args:
-        examples: Of one kind of sound; one to ten are enough. They are given as `audio` is, and
-            each event that a table times is one.
+        examples: Examples of one kind of sound, of which one to ten are enough. They are given as
+            `audio` is, and each event in a table counts as one.
         audio: Files, folders or manifests, or audio in memory, as for `tag`.
         top: The most occurrences to return.
-        model: Its extractor is used, whatever its labels. By default one is fitted to the audio.
-        label: Of the results; by default that of the examples' table, or else `match`. It also
-            chooses the examples from a table with several labels.
-        on_error: Is told of each unusable file of `audio`, and the rest go on. Without it, the
-            first raises. An unusable example always does.
-        root: Where a manifest's paths start, if not beside it.
-        sample_rate: Of waveforms that come without their rate.
-        seed: Of everything random.
+        model: A model whose extractor is used, whatever its labels are. By default, an extractor is
+            fitted to the audio.
+        label: The label of the results. The default is that of the examples' table, or else
+            `match`. It also chooses the examples from a table with several labels.
+        on_error: A function that is given the error of each unusable file in `audio`, after which
+            the rest go on. Without it, the first error is raised. An unusable example always
+            raises.
+        root: The folder in which a manifest's paths start, if that is not its own.
+        sample_rate: The rate in hertz of waveforms that come without one.
+        seed: The seed of every random choice.
     """
     require(
         isinstance(top, Integral) and 0 < top <= CANDIDATES,

@@ -52,12 +52,13 @@ def detect_into(
     uses all cores, and ranks that make it together share the recordings.
 
     Args:
-        detector: The folder holds the results of this model and these thresholds alone.
+        detector: The detector. A folder holds the results of one model and its thresholds only.
         audio: Files, folders or manifests.
-        out: The folder.
-        on_error: Is told of each unusable file. Without it, the first raises once all are done.
-        root: Where a manifest's paths start, if not beside it.
-        threshold: As for `detect`.
+        out: The folder for the tables.
+        on_error: A function that is given the error of each unusable file. Without it, the first
+            error is raised once all files are done.
+        root: The folder in which a manifest's paths start, if that is not its own.
+        threshold: Replaces the model's thresholds, as it does in `detect`.
         companions: Label tracks, selection tables or plots to write too.
     """
     out, companions = Path(out), companions or Companions()

@@ -26,7 +26,7 @@ class TrialScores:
     """The figures are fractions, and NaN unless there are target and non-target trials.
 
     Args:
-        trials: In the order of their list.
+        trials: The trials, in the order of their list.
         scores: `(N,)`; higher means more likely one speaker.
         p_target: The prior of a target in `min_dcf`.
     """

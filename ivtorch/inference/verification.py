@@ -62,14 +62,14 @@ def verify(
             labels. Without `train`, their mean is subtracted.
         speakers: Each recording's speaker, as a mapping or an `utt2spk` file, for training data
             without labels and for enrolments that are speakers.
-        scoring: `cosine` or `plda`; by default PLDA if there is training data.
+        scoring: Either `cosine` or `plda`. The default is PLDA if there is training data.
         piece: Training and cohort audio is cut into pieces of so many seconds; 0 leaves it whole.
             By default it is cut into 3 s only if PLDA would have too few recordings.
-        shrinkage: Of PLDA's within-speaker covariance towards a sphere.
+        shrinkage: The share of PLDA's within-speaker covariance that is replaced by a sphere.
         top: Each side is normalised by this many of its highest scores against the cohort.
         p_target: The prior of a target in minDCF.
-        root: Where the paths in lists and manifests start, if not beside them.
-        sample_rate: Of waveforms that come without their rate.
+        root: The folder in which the paths of lists and manifests start, if that is not their own.
+        sample_rate: The rate in hertz of waveforms that come without one.
     """
     scoring = scoring or ("cosine" if train is None else "plda")
     PairScorer(1, scoring, shrinkage)

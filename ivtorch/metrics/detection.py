@@ -10,7 +10,9 @@ from ivtorch.metrics.ranking import Ranking
 
 
 class Detection(Ranking):
-    """Of scores and targets `(N,)`. A trial is detected if it is strictly above the threshold.
+    """NIST's figures for scores and targets `(N,)`.
+
+    A trial is detected if its score is strictly above the threshold.
 
     `ndc` is `P_miss + 12.4875 P_fa`. As in NIST's scorer, `min_ndc` runs over the observed scores
     and so leaves out rejecting everything. A rate without trials is NaN.

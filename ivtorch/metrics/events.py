@@ -45,7 +45,7 @@ class _TimedF1(Metric):
 
 
 class SegmentF1(_TimedF1):
-    """A class is active in each segment, `seconds` long, that one of its events touches."""
+    """The F1 of segments of `seconds`. A class is active in each that one of its events touches."""
 
     def __init__(self, labels: Sequence[str], seconds: float = 1.0) -> None:
         super().__init__(labels)
@@ -56,7 +56,9 @@ class SegmentF1(_TimedF1):
 
 
 class EventF1(_TimedF1):
-    """Events are matched one to one if their onsets are within `collar` seconds, and their offsets
+    """The F1 of events, as sed_eval defines it.
+
+    Events are matched one to one if their onsets are within `collar` seconds, and their offsets
     within that or `length_share` of the true event's length. The defaults are DCASE's."""
 
     def __init__(

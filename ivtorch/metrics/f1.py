@@ -24,7 +24,7 @@ class F1(Metric):
         self.add_state("counts", torch.zeros(3, num_classes, dtype=torch.long), "sum")
 
     def update(self, scores: Tensor, targets: Tensor) -> None:
-        """`(N, K)` each. A positive score, or `True`, means present."""
+        """Adds scores and targets, both `(N, K)`. A positive score, or `True`, means present."""
         self.counts += outcome_counts((scores > 0).long(), (targets > 0).long())
 
     def compute(self) -> dict[str, Tensor]:

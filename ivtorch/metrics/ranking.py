@@ -26,7 +26,7 @@ class Ranking(Metric):
         self.add_state("targets", [], "cat")
 
     def update(self, scores: Tensor, targets: Tensor) -> None:
-        """`(N, K)` each."""
+        """Adds scores and targets, both `(N, K)`."""
         self.scores.append(scores.detach().flatten())
         self.targets.append(targets.flatten().float())
 

@@ -30,8 +30,8 @@ class Timeline:
 
     Args:
         labels: The K classes. Events of any other are left out.
-        recordings: Of each, all events that any threshold would report, with their scores;
-            the true events; and its seconds.
+        recordings: For each recording, three things: all events that any threshold would report,
+            with their scores; the true events; and its length in seconds.
     """
 
     def __init__(

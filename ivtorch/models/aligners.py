@@ -19,10 +19,10 @@ class FrameGMM(nn.Module):
     """Aligns precomputed frames with a mixture of its own, as a model from Kaldi needs.
 
     Args:
-        sample_rate: Values in a second.
-        components: C.
-        dim: Values in a frame.
-        covariance: Of its Gaussians.
+        sample_rate: The number of values in a second.
+        components: C, the number of Gaussians.
+        dim: The number of values in a frame.
+        covariance: Whether its Gaussians have `diagonal` or `full` covariances.
     """
 
     def __init__(

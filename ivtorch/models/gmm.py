@@ -60,10 +60,11 @@ class GMM(EMModel[Tensor]):
     """`p(x) = Σ_c π_c N(x; μ_c, Σ_c)`. An EM batch is frames `(T, D)`.
 
     Args:
-        components: C.
-        dim: D.
-        covariance: The form of each Σ.
-        **limits: `variance_floor` and `min_count`, as in `Mixture`.
+        components: C, the number of Gaussians.
+        dim: D, the number of values in a frame.
+        covariance: Whether each Σ is `diagonal` or `full`.
+        **limits: `variance_floor` is the least variance, as a share of the data's. A Gaussian with
+            fewer frames than `min_count` is started anew.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class GMM(EMModel[Tensor]):
         mask: Tensor | None = None,
         posteriors: Tensor | None = None,
     ) -> Statistics:
-        """Of each clip in `(B, T, D)`, or else of each of the runs. Order 2 adds the squares.
+        """The statistics of each clip in `(B, T, D)`, or of each run. Order 2 adds the squares.
 
         With a mask `(B, T)`, only the frames in it count. Posteriors `(B, T, C)` take the place
         of the mixture's own, which then only centres and whitens.

@@ -22,14 +22,16 @@ _NEVER = -1e9
 
 
 class HMM(EMModel[Sequences]):
-    """Fitted by Baum-Welch; a clip may end in any state.
+    """A hidden Markov model, which Baum-Welch fits. A clip may end in any state.
 
     Args:
-        states: S.
-        components: Gaussians in each state.
-        dim: D.
-        topology: Start in the first state and stay or advance by one; or move freely.
-        **limits: `variance_floor` and `min_count`, as in `Mixture`.
+        states: S, the number of states.
+        components: The number of Gaussians in each state.
+        dim: D, the number of values in a frame.
+        topology: With `left-to-right`, a clip starts in the first state, and stays or advances by
+            one. With `ergodic`, it moves freely.
+        **limits: `variance_floor` is the least variance, as a share of the data's. A Gaussian with
+            fewer frames than `min_count` is started anew.
     """
 
     def __init__(

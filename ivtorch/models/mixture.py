@@ -19,9 +19,9 @@ class Mixture(nn.Module):
     the expanded densities accurate in float32, and one learning rate suits every dimension.
 
     Args:
-        shape: Of the weights.
-        dim: D.
-        variance_floor: Least variance, as a share of the data's.
+        shape: The shape of the weights.
+        dim: D, the number of values in a frame.
+        variance_floor: The least variance, as a share of the data's.
         min_count: A component with fewer frames is re-seeded, or held if none can be split.
     """
 
@@ -157,8 +157,8 @@ class FullMixture(Mixture):
 
     Args:
         shape: `(C,)`.
-        dim: D.
-        variance_floor: Least variance in any direction, as a share of the data's.
+        dim: D, the number of values in a frame.
+        variance_floor: The least variance, as a share of the data's.
         min_count: As in `Mixture`. By default, just enough frames for a covariance.
     """
 

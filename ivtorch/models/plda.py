@@ -19,9 +19,9 @@ class TwoCovariance(EMModel[Classes]):
     form, and EM may follow. An EM batch is some whole `Classes`.
 
     Args:
-        dim: R.
+        dim: R, the length of a vector.
         rank: Scoring uses this many coordinates; with J classes, ψ is zero past J − 1.
-        shrinkage: As in `Projection`.
+        shrinkage: The share of the within-class covariance that is replaced by a sphere.
     """
 
     def __init__(self, dim: int, rank: int | None = None, shrinkage: float = 0.1) -> None:

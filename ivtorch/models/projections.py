@@ -69,7 +69,7 @@ class Projection(nn.Module):
     """`(x − mean) (start + change)`. Descent moves `change`, so that L2 draws towards the start.
 
     Args:
-        dim: R.
+        dim: R, the length of a vector.
         shrinkage: The share of the within-class covariance that is replaced by a sphere, which
             keeps it invertible with few clips.
     """
@@ -109,7 +109,7 @@ class WCCN(Projection):
 
 
 class LDA(Projection):
-    """Onto the `rank` directions that best tell the classes apart."""
+    """Projects vectors onto the `rank` directions that best tell the classes apart."""
 
     def __init__(self, dim: int, rank: int, shrinkage: float = 0.1) -> None:
         super().__init__(dim, shrinkage)

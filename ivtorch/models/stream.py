@@ -20,7 +20,7 @@ _LEAST_SHARE = 1e-3
 
 
 class Stream(nn.Module):
-    """Waveforms to i-vectors, as the model defines them: not yet length-normalised."""
+    """Turns waveforms into one stream's i-vectors, which are not yet scaled to length one."""
 
     def __init__(self, config: StreamConfig, sample_rate: int) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class Stream(nn.Module):
         return frame_posteriors(scores, own_counts, features, counts)
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
-        """`(B, S)` → `(B, R)`."""
+        """Maps waveforms `(B, S)` to i-vectors `(B, R)`."""
         return self.variability(self.observe(self.statistics(waveforms, lengths)))
 
     def statistics(
@@ -77,7 +77,7 @@ class Stream(nn.Module):
         runs: Runs | None = None,
         features: tuple[Tensor, Tensor] | None = None,
     ) -> Statistics:
-        """Of each clip in `(B, S)`, or of the runs. `features` are the clips', if at hand."""
+        """The statistics of each clip in `(B, S)`, or of each run, from `features` if given."""
         frames, counts = features or self.features(waveforms, lengths)
         heard = waveforms, lengths, frames, counts
         return self.align(frames, counts, runs, self.mask(*heard), self.posteriors(*heard))

@@ -25,7 +25,7 @@ class Tracker(nn.Module):
 
     Args:
         config: With its streams named, as `ModelConfig.settled_tracker` gives it.
-        sample_rate: Of the waveforms, in hertz.
+        sample_rate: The rate of the waveforms, in hertz.
         labels: The K class names.
     """
 

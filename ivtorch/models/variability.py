@@ -24,9 +24,9 @@ class TotalVariability(EMModel[Statistics]):
     An EM batch is the `Statistics` of some clips or windows.
 
     Args:
-        components: C.
-        dim: D.
-        rank: R.
+        components: C, the number of Gaussians.
+        dim: D, the number of values in a frame.
+        rank: R, the length of an i-vector.
         update_variances: Whether EM fits the residual Σ, from statistics of order 2.
             Otherwise Σ is one, which is the UBM's variance.
     """

@@ -45,7 +45,8 @@ def review(table: str | Path, out: str | Path, root: Path | None = None) -> Path
     Args:
         table: What `detect` or `search` printed.
         out: A folder that holds no such page yet.
-        root: Where the table's paths start, if neither beside it nor in the current folder.
+        root: The folder in which the table's paths start, if that is neither its own nor the
+            current one.
     """
     table, out = Path(table), Path(out)
     events = _in_order_of_use(_read_events(table, root))

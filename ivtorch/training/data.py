@@ -61,8 +61,8 @@ class ClipDataModule(LightningDataModule):
 
     Args:
         clips: The labelled audio.
-        config: The same that the module has.
-        seed: Of the split, the order and the augmentation.
+        config: The training config, which must be the module's.
+        seed: The seed of the split, the order and the augmentation.
         unlabelled: More waveforms for the UBMs and the matrices.
         validation: A validation set of your own. By default one fold of `clips` is held out.
         test: The clips for `Trainer.test` and `Trainer.predict`.

@@ -43,15 +43,18 @@ def fit_extractor(
     """Fit every stream's UBM and matrix by EM, which needs no labels.
 
     Args:
-        audio: As for `tag`, or precomputed frames. A long recording is cut into clips.
+        audio: Audio in any form that `tag` takes, or precomputed frames. A long recording is cut
+            into clips.
         out: A new folder to save the extractor in.
-        config: As for `train`. Its `model` and `training.em` are used.
-        seed: Of everything random.
-        skip_bad: Leave out files that cannot be read, instead of stopping.
-        root: Where a manifest's paths start, if not beside it.
-        resources: Devices, memory and the work folder.
-        sample_rate: Of waveforms that come without their rate. The model chooses its own.
-        frame_rate: Precomputed frames in a second; by default 100.
+        config: The config, in any form that `train` takes. Only its `model` and `training.em` are
+            used.
+        seed: The seed of every random choice.
+        skip_bad: Whether files that cannot be read are left out, instead of stopping the job.
+        root: The folder in which a manifest's paths start, if that is not its own.
+        resources: The devices, the memory limit and the work folder.
+        sample_rate: The rate in hertz of waveforms that come without one. The model chooses its own
+            rate.
+        frame_rate: The number of precomputed frames in a second. The default is 100.
     """
     config, resources = settled_config(config), resources or Resources()
     check_job(out, seed, resources)

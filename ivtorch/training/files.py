@@ -51,24 +51,28 @@ def train(
     """Run EM, tune, and set thresholds. The validation metrics are in `detector.validation`.
 
     Args:
-        data: Class folders, tables or annotated recordings; or several. Or `Clips`, or a list or
-            `Dataset` of `(waveform, labels)` or `(waveform, rate, labels)`.
+        data: One or more folders of class folders, tables or annotated recordings. It may also be
+            `Clips`, or a list or `Dataset` of `(waveform, labels)` or `(waveform, rate, labels)`.
         out: A new folder to save the model in.
-        config: Or a YAML file of it, or a name such as `huang`. By default, `multistream`.
-        seed: Of everything random.
+        config: A `DetectorConfig`, a YAML file of one, or the name of a shipped one such as
+            `huang`. The default is `multistream`.
+        seed: The seed of every random choice.
         backend: A class, or its path, in place of the config's back-end.
-        frame_head: Likewise for the frame head.
+        frame_head: A class, or its path, in place of the config's frame head.
         background: Recordings of the site, or any other sounds that hold none of the labels.
         unlabelled: More audio for the UBMs and the matrices.
-        extractor: A trained one to start from, in place of the config's streams and of EM.
-        skip_bad: Leave out files that cannot be read, instead of stopping.
-        root: Where a manifest's paths start, if not beside it.
+        extractor: A fitted extractor to start from. It takes the place of the config's streams and
+            of their EM.
+        skip_bad: Whether files that cannot be read are left out, instead of stopping the job.
+        root: The folder in which a manifest's paths start, if that is not its own.
         timing: Whether a manifest's times mark events or cut excerpts.
-        resources: Devices, memory and the work folder. With `out` or a work folder, the same
-            call takes up a job that was killed.
-        sample_rate: Of waveforms that come without their rate. The model chooses its own.
+        resources: The devices, the memory limit and the work folder. With `out` or a work folder,
+            the same call takes up a job that was killed.
+        sample_rate: The rate in hertz of waveforms that come without one. The model chooses its own
+            rate.
         labels: The names of the classes, for labels in memory that are numbers or 0/1 rows.
-        frame_rate: Precomputed frames in a second, if the data are those; by default 100.
+        frame_rate: The number of frames in a second, if the data are precomputed frames. The
+            default is 100.
     """
     config = settled_config(config).with_backend(backend).with_frame_head(frame_head)
     model, resources = config.model, resources or Resources()

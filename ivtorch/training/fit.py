@@ -45,18 +45,20 @@ def fit_detector(
     tracker: Tracker | None = None,
     merge_alike: bool = False,
 ) -> Detector:
-    """A trained detector, on the CPU: a `DetectorModule`'s `fit`, and then the `Refit`.
+    """Trains a detector as `train` does, on clips that are at hand, and returns it on the CPU.
 
     Args:
-        clips: The model takes their sample rate.
-        model: By default `multistream`.
-        training: By default, that model's.
-        seed: Of everything random.
-        extractor: A fitted one with the model's streams. It is copied, and EM is not repeated.
+        clips: The labelled audio, whose sample rate the model takes.
+        model: The model's config. The default is `multistream`.
+        training: The settings of the training. The defaults suit `multistream`.
+        seed: The seed of every random choice.
+        extractor: A fitted extractor with the model's streams. It is copied, and EM is not
+            repeated.
         unlabelled: More waveforms for the UBMs and the matrices.
         trainer: Arguments for the `Trainer`.
-        workspace: With a folder, the same call takes up a job that was killed.
-        tracker: A trained one with the model's config. It is copied, and not trained again.
+        workspace: The memory limit and the work folder. With a folder, the same call takes up a job
+            that was killed.
+        tracker: A trained tracker with the model's config. It is copied, and not trained again.
         merge_alike: Whether to look for clips of one recording, if the groups may miss some.
     """
     model = replace(with_task(model or ModelConfig(), clips), sample_rate=clips.sample_rate)

@@ -50,10 +50,11 @@ class DetectorModule(EvaluatingModule):
     `detector`, whose thresholds belong to its weights.
 
     Args:
-        detector: Trained in place; or the `ModelConfig` of a new one, together with `labels`.
-            A tracker without a parameter that requires a gradient is left as it is.
-        config: How it is trained.
-        seed: Of everything random.
+        detector: The detector, which is trained in place. It may also be the `ModelConfig` of a new
+            one, together with `labels`. A tracker without a parameter that requires a gradient is
+            left as it is.
+        config: The settings of the training.
+        seed: The seed of every random choice.
         workspace: Where EM keeps its progress, and what does not fit in memory.
         skip_em: Whether the detector's extractor is fitted already. The tracker's still gets EM.
         labels: The K class names of a new detector.

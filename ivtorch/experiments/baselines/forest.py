@@ -25,7 +25,7 @@ class ForestConfig:
     """The `forest` system.
 
     Args:
-        trees: In the forest.
+        trees: The number of trees in the forest.
         leaves: The most in a tree.
         frames: About this many are drawn evenly from the clips; a tree sees a quarter of them.
     """

@@ -29,8 +29,8 @@ class HMMConfig:
     """The GMM-HMM baseline.
 
     Args:
-        states: In each HMM.
-        components: Gaussians in each state.
+        states: The number of states in each HMM.
+        components: The number of Gaussians in each state.
         topology: Which moves between states are allowed.
         shared_iterations: Baum-Welch iterations on all clips, from which every model starts.
         iterations: Further ones on each model's own clips.

@@ -25,8 +25,8 @@ class PLDAConfig:
     """The `ivector-plda` system.
 
     Args:
-        shrinkages: Of the within-class covariances, to choose from by cross-validation.
-        iterations: Of EM after the paper's scatter form.
+        shrinkages: Cross-validation chooses one of these for the within-class covariances.
+        iterations: The number of EM iterations after the paper's scatter form.
         folds: The clips are split by source into this many.
     """
 
