@@ -5,22 +5,17 @@ The figures after start-up are the whole command's, less those of the same comma
 
 import argparse
 import os
-import shlex
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import soundfile
-from measuring import PYTHON, Cost, of_command
+from measuring import PYTHON, Cost, of_command, quoted
 
 from ivtorch.report.text import Cell, print_table
 from ivtorch.runtime.errors import clean_exit, require
 from ivtorch.runtime.progress import track
 
 ONE = "OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1"
-
-
-def quoted(path: Path) -> str:
-    return shlex.quote(str(path.resolve()))
 
 
 def commands(model: Path, yamnet: Path | None) -> dict[str, str]:

@@ -26,6 +26,10 @@ class Cost(NamedTuple):
     peak_gb: float
 
 
+def quoted(path: Path) -> str:
+    return shlex.quote(str(path.resolve()))
+
+
 def of_command(command: str, folder: Path) -> Cost:
     """Of a shell command and its children; the peak is that of the largest."""
     done = subprocess.run(

@@ -29,7 +29,7 @@ from ivtorch.runtime.errors import clean_exit, require
 from ivtorch.runtime.progress import note
 
 COLUMNS = "stage workload peer ours theirs ratio share_of_peak ours_two_core_wall"
-COLUMNS += " theirs_two_core_wall ours_peak_gb theirs_peak_gb"
+COLUMNS += " theirs_two_core_wall ours_peak_gb theirs_peak_gb ratio_without_onednn"
 TOLERANCE = 1e-4
 _UNMEASURED = Cost(math.nan, math.nan, math.nan)
 Timers = dict[str, Callable[[int], Cost]]
@@ -53,6 +53,12 @@ def timed(work: Callable[[], object], device: torch.device, cores: int) -> Cost:
 
 def timers(stages: Stages, device: torch.device) -> Timers:
     return {name: partial(timed, work, device) for name, work in stages.items()}
+
+
+def without_onednn(timer: Callable[[int], Cost], cores: int) -> Cost:
+    """As on a processor for which ivtorch takes torch's own product."""
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return timer(cores)
 
 
 def measure_limits(device: torch.device) -> float:
@@ -89,6 +95,8 @@ def compare(
     if options.plain:
         makers = {"plain-torch": lambda: timers(Plain(ours).stages(load), device)}
     sides = {"ours": timers(ours.stages(), device)}
+    if device.type == "cpu":
+        sides["portable"] = {k: partial(without_onednn, x) for k, x in sides["ours"].items()}
     for name, make in makers.items():
         try:
             sides[name] = make()
@@ -140,11 +148,13 @@ def main() -> None:
             with TemporaryDirectory() as scratch:
                 for stage, costs in compare(load, bank, Path(scratch), options):
                     one, two = costs.pop("ours")
+                    portable, _ = costs.pop("portable", (_UNMEASURED, None))
                     share = operations[stage] / one.cpu / peak
                     note(f"{name} {stage}: {one.cpu:.3g} s, {share:.0%} of the product peak")
                     for peer, (their_one, their_two) in costs.items():
                         figures = [one.cpu, their_one.cpu, their_one.cpu / one.cpu, share]
                         figures += [two.wall, their_two.wall, one.peak_gb, their_one.peak_gb]
+                        figures.append(their_one.cpu / portable.cpu)
                         table.writerow([stage, name, peer, *(f"{x:.4g}" for x in figures)])
                     file.flush()
 

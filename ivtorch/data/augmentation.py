@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from scipy import fft
 from torch import Tensor
 
 from ivtorch.config import USUAL_RATE, AugmentationConfig
@@ -105,16 +106,16 @@ def recoloured(
     unit = fast_size(len(samples) // _FFT_STEPS + 1)
     reach = round(speed * _FFT_STEPS)
     steps = _FFT_STEPS + int(rng.integers(-reach, reach + 1))
-    spectrum = np.fft.rfft(samples, _FFT_STEPS * unit)
+    spectrum = fft.rfft(samples, _FFT_STEPS * unit)
     spectrum *= _random_response(len(spectrum), gain_db, rng)
-    return np.fft.irfft(spectrum, steps * unit)[: max(1, len(samples) * steps // _FFT_STEPS)]
+    return fft.irfft(spectrum, steps * unit)[: max(1, len(samples) * steps // _FFT_STEPS)]
 
 
 def lower_band(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Without about the top half or third of the spectrum."""
-    spectrum = np.fft.rfft(samples, 2 * fast_size(len(samples) // 2 + 1))
+    spectrum = fft.rfft(samples, 2 * fast_size(len(samples) // 2 + 1))
     spectrum[round(len(spectrum) * rng.choice([0.47, 0.5, 0.5, 0.67])) :] = 0
-    return np.fft.irfft(spectrum)[: len(samples)]
+    return fft.irfft(spectrum)[: len(samples)]
 
 
 def _random_response(bins: int, spread_db: float, rng: np.random.Generator) -> np.ndarray:
@@ -129,10 +130,10 @@ def _steady_noise(size: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     """From blue to brown, at times with mains hum."""
     full = 2 * fast_size(size // 2 + 1)
     slope = rng.choice([-0.25, 0, 0, 0.25, 0.5, 0.75, 1])
-    spectrum = np.fft.rfft(rng.standard_normal(full, np.float32))
+    spectrum = fft.rfft(rng.standard_normal(full, np.float32))
     spectrum *= (np.fft.rfftfreq(full, 1 / rate) + 10 ** rng.uniform(0, 2)) ** -slope
     spectrum *= _random_response(len(spectrum), rng.choice([0.0, 3.0, 6.0]), rng)
-    noise = at_level(np.fft.irfft(spectrum)[:size])
+    noise = at_level(fft.irfft(spectrum)[:size])
     if rng.random() < 0.2:
         phase = 2 * np.pi * rng.choice([50, 60]) * np.arange(size) / rate
         for order in range(1, 5):

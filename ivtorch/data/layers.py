@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import fft
 
 from ivtorch.data.augmentation import recoloured
 from ivtorch.data.clips import Clips, Event
@@ -121,8 +122,8 @@ class Layers:
         echoes[0] = 1
         echoes /= np.sqrt(np.square(echoes).sum())
         size = fast_size(len(samples) + length)
-        spectrum = np.fft.rfft(samples, size) * np.fft.rfft(echoes, size)
-        return np.fft.irfft(spectrum, size)[: len(samples) + length]
+        spectrum = fft.rfft(samples, size) * fft.rfft(echoes, size)
+        return fft.irfft(spectrum, size)[: len(samples) + length]
 
 
 def _in_memory(clips: Clips) -> Clips:

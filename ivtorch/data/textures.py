@@ -5,6 +5,7 @@ its own colour and pace, and a texture loops without a seam.
 """
 
 import numpy as np
+from scipy import fft
 
 _COLOUR_KNOTS, _TURBULENT_BANDS = 128, 48
 
@@ -51,7 +52,7 @@ class Synthesiser:
         return at_level(self.beep() if self.rng.random() < 0.4 else self.ring()).astype(np.float32)
 
     def noise(self) -> np.ndarray:
-        return np.fft.irfft(self._white() * self._colour())
+        return fft.irfft(self._white() * self._colour())
 
     def shower(self) -> np.ndarray:
         """Impacts on a few surfaces, from a slow drip or crackle to heavy rain."""
@@ -86,14 +87,14 @@ class Synthesiser:
         for _ in range(2):
             seconds, bands = self._between(0.004, 0.12), self._between(0.4, 8)
             blur = np.exp(-2 * np.pi**2 * ((seconds * hertz[:, None]) ** 2 + (bands * cycles) ** 2))
-            field = np.fft.irfft2(np.fft.rfft2(self.rng.standard_normal(shape)) * blur, shape)
+            field = fft.irfft2(fft.rfft2(self.rng.standard_normal(shape)) * blur, shape)
             decibels += field / field.std() * self.rng.uniform(2, 8)
         band = (np.linspace(0, 1, hop + 1) ** 0.5 * (shape[1] - 1)).round().astype(int)
         white = self.rng.standard_normal((shape[0], 2 * hop + 2), np.float32).view(np.complex64)
         window = np.sin(np.pi * (np.arange(2 * hop, dtype=np.float32) + 0.5) / (2 * hop))
-        grains = np.fft.irfft(white * 10 ** (decibels[:, band] / 20)) * window
+        grains = fft.irfft(white * 10 ** (decibels[:, band] / 20)) * window
         samples = (grains[:, :hop] + np.roll(grains[:, hop:], 1, 0)).ravel()[: self.size]
-        return np.fft.irfft(np.fft.rfft(samples) * self._colour(-30))
+        return fft.irfft(fft.rfft(samples) * self._colour(-30))
 
     def drone(self) -> np.ndarray:
         """A motor's harmonics or a fan's whines, from pure to rough."""
@@ -103,7 +104,7 @@ class Synthesiser:
             whines = [self._between(100, self.rate / 3) for _ in range(self.rng.integers(1, 6))]
             off_pitch = np.min([np.abs(self.hertz - whine) for whine in whines], 0) / 100
         peaks = 1 / (np.abs(off_pitch) + self._between(0.003, 0.2))
-        tones = np.fft.irfft(self._white() * self._colour() * peaks)
+        tones = fft.irfft(self._white() * self._colour() * peaks)
         return at_level(tones) + at_level(self.noise(), self.rng.uniform(-25, 5))
 
     def machine(self) -> np.ndarray:
@@ -145,14 +146,14 @@ class Synthesiser:
 
     def imitation(self, samples: np.ndarray) -> np.ndarray:
         """Noise with the smoothed spectrum of these samples, and nothing else of them."""
-        power = np.square(np.abs(np.fft.rfft(samples[: self.size], self.size)))
+        power = np.square(np.abs(fft.rfft(samples[: self.size], self.size)))
         bands = round(self._between(12, 48))
         edges = (np.linspace(0, 1, bands + 1) ** 2 * (len(power) - 1)).astype(int)
         means = np.add.reduceat(power, edges[:-1]) / np.maximum(np.diff(edges), 1)
         levels = np.interp(
             np.arange(len(power)), (edges[1:] + edges[:-1]) / 2, np.log(means + 1e-9)
         )
-        return np.fft.irfft(self._white() * np.exp(levels / 2).astype(np.float32))
+        return fft.irfft(self._white() * np.exp(levels / 2).astype(np.float32))
 
     def mutation(self, samples: np.ndarray) -> np.ndarray:
         """These samples, made into another sound that still has the grain of a real recording.
@@ -162,13 +163,13 @@ class Synthesiser:
         pace = self._between(2, 4) ** self.rng.choice([-1, 1], p=[0.65, 0.35])
         size = 2 * fast_size(round(self.size * pace / 2))
         samples = np.resize(np.roll(samples, self.rng.integers(len(samples))), size)
-        spectrum = np.fft.rfft(samples[:: self.rng.choice([-1, 1])])
+        spectrum = fft.rfft(samples[:: self.rng.choice([-1, 1])])
         # Flattened, and mirrored upwards to fill the band that slowing down has emptied.
         bands = np.array_split(np.abs(spectrum), 24)
         spectrum /= stretched(np.array([band.mean() for band in bands]), len(spectrum)) + 1e-9
         mirrored = np.concatenate([spectrum, spectrum[::-1].conj()])
         shift = self.rng.integers(len(mirrored)) * (self.rng.random() < 0.5)
-        return np.fft.irfft(np.resize(np.roll(mirrored, shift), len(self.hertz)) * self._colour())
+        return fft.irfft(np.resize(np.roll(mirrored, shift), len(self.hertz)) * self._colour())
 
     def _between(self, low: float, high: float) -> float:
         return log_uniform(self.rng, low, high)
@@ -177,7 +178,7 @@ class Synthesiser:
         return self.rng.standard_normal(2 * len(self.hertz), np.float32).view(np.complex64)
 
     def _band(self, centre: float, width: float) -> np.ndarray:
-        return np.fft.irfft(self._white() / (1 + np.square((self.hertz - centre) / width)))
+        return fft.irfft(self._white() / (1 + np.square((self.hertz - centre) / width)))
 
     def _phase(self, pitch: np.ndarray) -> np.ndarray:
         return (2 * np.pi * (np.cumsum(pitch, dtype=float) / self.rate % 1)).astype(np.float32)
@@ -204,5 +205,5 @@ class Synthesiser:
             for _ in range(self.rng.integers(1, 5)):
                 pitch = self._between(100, self.rate / 2.5)
                 response += self._between(1, 8) * np.sin(np.float32(2 * np.pi * pitch) * time)
-        spectrum = np.fft.rfft(response * np.exp(-time / decay), self.size)
-        return np.fft.irfft(np.fft.rfft(strikes.astype(np.float32)) * spectrum * self._colour(-30))
+        spectrum = fft.rfft(response * np.exp(-time / decay), self.size)
+        return fft.irfft(fft.rfft(strikes.astype(np.float32)) * spectrum * self._colour(-30))

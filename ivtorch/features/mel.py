@@ -148,12 +148,13 @@ class MelFeatures(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """`(B, S)` → `(B, T, D)`. `shared` keeps this batch's spectrograms for other streams."""
         shared = {} if shared is None else shared
-        if self.mel.settings not in shared:
-            shared[self.mel.settings] = self.mel(waveforms, lengths)
-        spectrogram, lengths = shared[self.mel.settings]
-        if self.subtract_mean:
-            spectrogram = spectrogram - self.mel.local_mean(spectrogram, lengths)
-        return self.describe(spectrogram, lengths)
+        plain, relative = (self.mel.settings, False), (self.mel.settings, True)
+        if plain not in shared:
+            shared[plain] = self.mel(waveforms, lengths)
+        if self.subtract_mean and relative not in shared:
+            spectrogram, counts = shared[plain]
+            shared[relative] = spectrogram - self.mel.local_mean(spectrogram, counts), counts
+        return self.describe(*shared[relative if self.subtract_mean else plain])
 
     def describe(self, spectrogram: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError

@@ -71,6 +71,7 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
         # oneDNN reads the right factor in either order, but the left one only row by row.
         and (left.is_contiguous() or right.shape[-1] >= _ONEDNN_MIN_COLUMNS_TO_COPY)
         and _onednn_is_faster()
+        and torch.backends.mkldnn.enabled
     ):
         return left @ right
     if left.ndim == 3:

@@ -47,15 +47,12 @@ def sliding_mean(values: Tensor, lengths: Tensor, width: int) -> Tensor:
     Returns `(B, T, D)`, or `(B, 1, D)` when one span covers every sequence.
     """
     sizes = lengths.clamp(max=width)[:, None]
-    values = values.where(valid_mask(values, lengths)[..., None], 0)
     if not is_exporting() and values.shape[1] <= width:
-        sums = values.sum(1, keepdim=True)
+        sums = values.where(valid_mask(values, lengths)[..., None], 0).sum(1, keepdim=True)
     else:
-        running = values.cumsum(1, dtype=widest_float(values.device))
-        running = torch.nn.functional.pad(running, (0, 0, 1, 0))
         starts = torch.arange(values.shape[1], device=lengths.device) - width // 2
         starts = starts.clamp(min=0).minimum(lengths[:, None] - sizes)
-        sums = (take(running, starts + sizes) - take(running, starts)).to(values.dtype)
+        sums = take(_span_sums(values, lengths, width, width - 1), starts)
     return sums / sent(sizes[..., None], sums.device)
 
 
@@ -66,9 +63,13 @@ def trailing_mean(values: Tensor, lengths: Tensor, width: int, ahead: int) -> Te
     """
     ends = torch.arange(values.shape[1], device=values.device) + (ahead + 1)
     counts = ends.minimum(sent(lengths, values.device)[:, None]) - (ends - width).clamp(min=0)
+    return _span_sums(values, lengths, width, ahead) / counts.clamp(min=1)[..., None]
+
+
+def _span_sums(values: Tensor, lengths: Tensor, width: int, ahead: int) -> Tensor:
+    """Of the real ones among the `width` frames that end `ahead` frames after each."""
     # A running sum is several times faster along the last axis.
     rows = values.mT.where(valid_mask(values, lengths)[:, None], 0)
     padded = torch.nn.functional.pad(rows, (width - ahead, ahead))
     running = padded.cumsum(2, dtype=widest_float(values.device))
-    sums = (running[..., width:] - running[..., :-width]).to(values.dtype)
-    return (sums / counts.clamp(min=1)[:, None]).mT
+    return (running[..., width:] - running[..., :-width]).to(values.dtype).mT
