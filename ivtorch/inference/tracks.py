@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ivtorch.config import USUAL_RATE
 from ivtorch.inference.events import LOWEST_THRESHOLD, find_events, referenced
 from ivtorch.inference.scans import Scan
 from ivtorch.models.streaming import Span
@@ -13,7 +14,7 @@ from ivtorch.models.tracker import Tracker
 
 # Seconds. A span hears all that the default features and head reach, before and after the part
 # whose scores are kept, so the tracks are those of the recording scored in one piece.
-_KEPT, _BEFORE, _AFTER = 128.0, 10.4, 2.4
+_KEPT, _BEFORE, _AFTER = 256.0, 10.4, 2.4
 # A live stream is scored once it has so many new blocks, from a multiple of so many, at which
 # every stream's frames begin anew.
 _LEAST_NEW_BLOCKS, _ALIGNMENT = 2, 10
@@ -24,8 +25,10 @@ class TrackScanner:
 
     def __init__(self, tracker: Tracker, thresholds: Tensor) -> None:
         self.tracker, self.thresholds, self.sample_rate = tracker, thresholds, tracker.sample_rate
+        # Longer spans overlap less, but at a high rate they would take much memory.
+        kept = _KEPT if self.sample_rate <= USUAL_RATE else _KEPT / 2
         self._kept, self._before, after = (
-            round(x / tracker.block) for x in (_KEPT, _BEFORE, _AFTER)
+            round(x / tracker.block) for x in (kept, _BEFORE, _AFTER)
         )
         self.stride = self._kept * tracker.block_size
         self.size = self.whole = self.stride + (self._before + after) * tracker.block_size
