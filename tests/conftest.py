@@ -17,7 +17,6 @@ from helpers import RATE, TINY_YAML, brief_config, read_csv, tiny_config
 import ivtorch
 from ivtorch.config import EMConfig, ScenesConfig, TrainingConfig, TuningConfig
 from ivtorch.experiments.mixing import plan_mixtures
-from ivtorch.experiments.synthetic import synthetic_bank
 
 ROOT = Path(__file__).parents[1]
 SLOW = ("test_ranks", "test_recipes", "test_training", "test_detection", "test_docs", "test_med")
@@ -40,7 +39,7 @@ def _seeded():
 
 @pytest.fixture(scope="session", autouse=True)
 def _subprocesses_import_this_tree():
-    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -66,7 +65,9 @@ def few_steps(monkeypatch):
 
 @pytest.fixture(scope="session")
 def bank():
-    return synthetic_bank(RATE, sources=12)
+    from preloaded import BANK
+
+    return BANK
 
 
 @pytest.fixture(scope="session")
@@ -137,8 +138,10 @@ def server(tmp_path):
 
 
 @pytest.fixture
-def recipe(tmp_path, monkeypatch):
-    """Runs a recipe with tiny models, and returns the rows of its results."""
+def recipe(tmp_path, monkeypatch, bank):
+    """Runs a recipe with tiny models and fewer sounds, and returns the rows of its results."""
+    for module in "standin", "synthetic":
+        monkeypatch.setattr(f"ivtorch.experiments.{module}.synthetic_bank", lambda _rate: bank)
     monkeypatch.chdir(tmp_path)
     tiny = yaml.safe_load(TINY_YAML)
     paper = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["ivtorch.training.files", "ivtorch.experiments.run", "pytest"])
+_CONTEXT.set_forkserver_preload(["pytest", "preloaded"])
 
 
 class Ended(NamedTuple):

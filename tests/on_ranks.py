@@ -9,13 +9,13 @@ import pytorch_lightning as pl
 import soundfile
 import torch
 from helpers import tiny_config
+from preloaded import BANK
 
 import ivtorch
 from ivtorch.detector import Detector
 from ivtorch.em import fit_em
 from ivtorch.experiments.baselines import HMMConfig, HMMSystem, SVMConfig, SVMSystem
 from ivtorch.experiments.mixing import plan_mixtures
-from ivtorch.experiments.synthetic import synthetic_bank
 from ivtorch.losses import MFoM
 from ivtorch.metrics import F1, Ranking
 from ivtorch.models import GMM
@@ -58,7 +58,7 @@ def counted(waveform):
 found, loads = {}, []
 torch.set_num_threads(1)
 TrackerTraining.start = start
-clips = plan_mixtures(synthetic_bank(sources=12), 220, seed=0)[0].clips(-6)
+clips = plan_mixtures(BANK, 220, seed=0)[0].clips(-6)
 config = tiny_config(
     "--training.background=false",
     "--training.tuning.batch_size=2",

@@ -34,6 +34,16 @@ def test_mfcc_matches_the_textbook_form():
     torch.testing.assert_close(one(MFCC(), waveform).double(), expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("bands", [64, 77, 100])
+def test_many_bands_match_the_textbook_form_and_have_a_gradient(bands):
+    waveform = torch.randn(RATE, requires_grad=True)
+    found = one(LogMel(bands=bands), waveform)
+    np.testing.assert_allclose(
+        found.detach(), textbook_log_mel(waveform.detach(), bands), atol=1e-4
+    )
+    assert torch.autograd.grad(found.sum(), waveform)[0].any()
+
+
 def test_patches_are_two_dimensional_dcts_with_their_position():
     waveform = torch.randn(RATE)
     patches = one(Patches(bands=32), waveform).unflatten(0, (-1, 8))

@@ -132,11 +132,11 @@ class Features(MFCC):
 
 def test_a_failure_on_one_rank_ends_the_job_with_its_message(class_folders, tmp_path):
     (tmp_path / "failing.py").write_text(FAILING)
-    done = call(
-        *(sys.executable, "-m", "ivtorch", "train", class_folders / "train", "--out", "model"),
+    (done,) = run_script(
+        *(COMMAND, "train", class_folders / "train", "--out", "model"),
         *("--model.streams", "[{features: failing.Features, components: 4}]"),
         *("--devices", 2, "--trainer.accelerator", "cpu"),
-        cwd=tmp_path,
+        folder=tmp_path,
     )
     assert done.returncode != 0
     assert done.stderr.count("rank 1 gives up") == 1

@@ -109,13 +109,15 @@ def test_branches_give_the_same_gradient(extractor):
         assert (ours - theirs).norm() < 1e-2 * theirs.norm()
 
 
-def test_a_long_recording_has_the_same_events(detector, sounds):
-    long = torch.cat([x for x, _ in sounds] * 5)[: 290 * RATE]
+def test_a_long_recording_has_the_same_events(detector, sounds, monkeypatch):
+    monkeypatch.setattr("ivtorch.inference.tracks._KEPT", 16.0)
+    monkeypatch.setattr("ivtorch.models.streaming._BATCH_SECONDS", 16)
+    long = torch.cat([x for x, _ in sounds] * 2)[: 70 * RATE]
     audio = [(long, RATE), sounds[0], (long[:0], RATE), sounds[9]]
     faults = []
     one, two = on_one_and_two_threads(lambda: list(ivtorch.detect(detector, audio, faults.append)))
     assert [x.path for x in two] == ["audio[0]", "audio[1]", "audio[3]"]
     assert len(faults) == 2
-    assert one[0].scan.duration == 290
+    assert one[0].scan.duration == 70
     for ours, theirs in zip(two, one, strict=True):
         torch.testing.assert_close(ours.scan.tracks, theirs.scan.tracks, atol=1e-3, rtol=0)
