@@ -10,6 +10,7 @@ from ivtorch.config import ModelConfig, TrackerConfig
 from ivtorch.functional.batches import map_batches
 from ivtorch.models.extractor import Extractor, checked_lengths
 from ivtorch.runtime.errors import require
+from ivtorch.runtime.modes import evaluating
 from ivtorch.runtime.plugins import construct
 from ivtorch.runtime.waveforms import Waveform
 
@@ -117,8 +118,6 @@ class Tracker(nn.Module):
     def _lost_frames(self) -> list[int]:
         """For each stream, how many frames a recording lacks because a frame has a length."""
         size = self.block_size * round(2 / self.config.block)
-        self.extractor.eval()
-        features = self.extractor.features(torch.zeros(2, 2 * size), torch.tensor([size, 2 * size]))
-        lost = [max(0, int(counts[1] - 2 * counts[0])) for _, counts in features]
-        self.extractor.train()
-        return lost
+        probe = torch.zeros(2, 2 * size), torch.tensor([size, 2 * size])
+        with evaluating(self.extractor):
+            return [max(0, int(n[1] - 2 * n[0])) for _, n in self.extractor.features(*probe)]
