@@ -23,6 +23,7 @@ from ivtorch.data.audio import resample
 from ivtorch.experiments.mixing import plan_mixtures
 from ivtorch.experiments.synthetic import synthetic_bank
 from ivtorch.runtime.errors import clean_exit
+from ivtorch.runtime.waveforms import loaded
 
 RATE = 16000
 IVTORCH = f"{PYTHON} -m ivtorch"
@@ -73,15 +74,14 @@ def make_audio(folder: Path, commands: str) -> None:
     clips = plan_mixtures(synthetic_bank(), 1400, seed=0)[0].clips(-10)
     groups = clips.groups or []
     order = sorted(range(600), key=groups.__getitem__)
+    waveforms = [loaded(waveform) for waveform in clips.waveforms[:600]]
     with (folder / "clips.csv").open("w") as table:
         print("path,labels,group", file=table)
         for n, pair in enumerate(torch.tensor(order).view(-1, 2).tolist()):
-            soundfile.write(
-                folder / f"{n}.wav", torch.cat([clips.waveforms[x] for x in pair]), RATE
-            )
+            soundfile.write(folder / f"{n}.wav", torch.cat([waveforms[x] for x in pair]), RATE)
             present = zip(clips.labels, clips.targets[pair].any(0), strict=True)
             print(f"{n}.wav,{';'.join(x for x, on in present if on)},{groups[pair[0]]}", file=table)
-    line = torch.cat(list(clips.waveforms[:600]))
+    line = torch.cat(waveforms)
     (folder / "short").mkdir()
     for n, second in enumerate(line.split(RATE)):
         soundfile.write(folder / "short" / f"{n}.wav", second, RATE)

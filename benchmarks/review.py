@@ -4,7 +4,7 @@
 
 It trains on the class folders, detects in all of the test's recordings, marks the first events of
 the review page from the known truth, and trains again. Errors are counted only where nothing was
-reviewed. The page's own script writes the table, which needs Node.js.
+reviewed. The page's own script writes the table, which needs Node.js 26.
 """
 
 import argparse

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +12,11 @@ from ivtorch.runtime.errors import require
 from ivtorch.runtime.progress import track
 from ivtorch.runtime.threads import stop_if_abandoned
 
-Batch = TypeVar("Batch")
 Sums = dict[str, Tensor]
 """Statistics that add up over batches and ranks."""
 
 
-class EMModel(nn.Module, ABC, Generic[Batch]):
+class EMModel[Batch](nn.Module, ABC):
     """A module whose parameters closed-form EM can fit, and gradients can then tune."""
 
     em_iterations: Tensor
@@ -44,7 +42,9 @@ class EMModel(nn.Module, ABC, Generic[Batch]):
         """Update the parameters in place."""
 
 
-def accumulate(measure: Callable[[Batch], Sums], batches: Iterable[Batch], empty: Batch) -> Sums:
+def accumulate[Batch](
+    measure: Callable[[Batch], Sums], batches: Iterable[Batch], empty: Batch
+) -> Sums:
     """Sum `measure` over this rank's batches, and then over the ranks."""
     total: Sums = {}
     for batch in batches:
@@ -58,7 +58,7 @@ def accumulate(measure: Callable[[Batch], Sums], batches: Iterable[Batch], empty
 
 
 @torch.no_grad()
-def em_step(model: EMModel[Batch], batches: Iterable[Batch]) -> Tensor:
+def em_step[Batch](model: EMModel[Batch], batches: Iterable[Batch]) -> Tensor:
     """One iteration. Returns the log-likelihood per frame before the update."""
     sums = accumulate(model.e_step, batches, model.empty_batch())
     model.m_step(sums)
@@ -67,7 +67,7 @@ def em_step(model: EMModel[Batch], batches: Iterable[Batch]) -> Tensor:
 
 
 @torch.no_grad()
-def fit_em(
+def fit_em[Batch](
     model: EMModel[Batch],
     batches: Iterable[Batch],
     iterations: int,

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -19,8 +19,6 @@ from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import require
 from ivtorch.runtime.fingerprints import fingerprint, same_signatures, signature
 from ivtorch.runtime.waveforms import Waveform
-
-Value = TypeVar("Value")
 
 _SUFFIX = ".ivtorch"
 _OWN_FILE = re.compile(r"[0-9a-f]{32}[-\w]*\.ivtorch(\.[0-9a-f]{8}\.partial)?")
@@ -150,7 +148,7 @@ class Store:
         """A function that reads the value, if it lies on disk."""
         return partial(read_tensors, path) if (path := self.workspace.path(key)).exists() else None
 
-    def on_disk(self, key: str, value: Value) -> Callable[[], Value]:
+    def on_disk[Value](self, key: str, value: Value) -> Callable[[], Value]:
         """A function that reads the value back."""
         if not (path := self.workspace.path(key)).exists():
             write_tensors(path, value)

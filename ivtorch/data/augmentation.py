@@ -132,7 +132,7 @@ def _steady_noise(size: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     slope = rng.choice([-0.25, 0, 0, 0.25, 0.5, 0.75, 1])
     spectrum = fft.rfft(rng.standard_normal(full, np.float32))
     spectrum *= (np.fft.rfftfreq(full, 1 / rate) + 10 ** rng.uniform(0, 2)) ** -slope
-    spectrum *= _random_response(len(spectrum), rng.choice([0.0, 3.0, 6.0]), rng)
+    spectrum *= _random_response(len(spectrum), float(rng.choice([0, 3, 6])), rng)
     noise = at_level(fft.irfft(spectrum)[:size])
     if rng.random() < 0.2:
         phase = 2 * np.pi * rng.choice([50, 60]) * np.arange(size) / rate

@@ -1,12 +1,10 @@
 """Where in the spectrum a clip's sound lies, and where its recording ends."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-
-Item = TypeVar("Item")
 
 SECONDS = 15
 """So much of a clip is measured."""
@@ -44,7 +42,7 @@ class Band(NamedTuple):
         return Band(sound, min(rate / 2, _BAND_HZ * _cliff(power.mean(0))))
 
 
-def sample_each(clips: Mapping[str, Sequence[Item]]) -> dict[str, list[Item]]:
+def sample_each[Item](clips: Mapping[str, Sequence[Item]]) -> dict[str, list[Item]]:
     """The clips to measure of each label, spread evenly over its own."""
     most = min(_MOST_CLIPS, max(_LEAST_CLIPS, _CLIPS // max(1, len(clips))))
     counts = {label: min(most, len(clips[label])) for label in sorted(clips)}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
@@ -14,9 +14,6 @@ from ivtorch.data.tables import distinct_labels, read_table, tidy
 from ivtorch.runtime import ranks
 from ivtorch.runtime.errors import InputError, require
 from ivtorch.runtime.progress import note, track
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # What lies beside audio and is none. Any other file is tried, since extensions can be wrong.
 _OTHER_SUFFIXES = {
@@ -104,7 +101,7 @@ def listed_sources(folder: Path) -> dict[str, str]:
     return sources
 
 
-def read_each(
+def read_each[Item, Result](
     read: Callable[[Item], Result],
     items: Sequence[Item],
     skip_bad: bool = False,

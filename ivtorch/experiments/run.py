@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 
@@ -22,8 +22,6 @@ from ivtorch.runtime.progress import note
 from ivtorch.runtime.waveforms import Waveform
 from ivtorch.training.launch import launched
 from ivtorch.workspace import Workspace, write_whole
-
-Config = TypeVar("Config", bound=SystemsConfig)
 
 
 class Run:
@@ -89,7 +87,7 @@ class Run:
         self.results.write(self.out / "results.csv")
 
 
-def recipe_config(
+def recipe_config[Config: SystemsConfig](
     kind: type[Config], defaults: Path, description: str | None
 ) -> tuple[Config, str]:
     """The command line over the defaults file, and the result as YAML."""
@@ -97,7 +95,7 @@ def recipe_config(
     return parse_config(kind, arguments, description, ["--backend", "--frame_head"])
 
 
-def run_recipe(
+def run_recipe[Config: SystemsConfig](
     kind: type[Config], defaults: Path, description: str | None, main: Callable[[Config, Run], None]
 ) -> None:
     """Parse the command line over the defaults file, and call `main` on every rank."""

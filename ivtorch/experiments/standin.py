@@ -94,7 +94,8 @@ class _Composer:
         return fitting[self.rng.integers(len(fitting))]
 
     def noise(self, bank: Bank, size: int) -> Placement:
-        sound = self.pick(bank.noises, self.rng.choice(sorted({s.label for s in bank.noises})))
+        kind = str(self.rng.choice(sorted({s.label for s in bank.noises})))
+        sound = self.pick(bank.noises, kind)
         return Placement(sound, int(self.rng.choice(loud_starts(sound, size, 0.01))), size)
 
     def sound(self, bank: Bank, label: str, start: int, end: int) -> Placement:

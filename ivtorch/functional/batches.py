@@ -1,7 +1,6 @@
 """Clips of any lengths, as padded batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +10,6 @@ from ivtorch.functional.transfer import sent
 from ivtorch.runtime.progress import track
 from ivtorch.runtime.threads import side_by_side
 from ivtorch.runtime.waveforms import Waveform, load_ahead
-
-Row = TypeVar("Row")
 
 # About 32 clips of 5 s at 16 kHz.
 _BATCH_SAMPLES = 2_600_000
@@ -58,7 +55,7 @@ def padded_batches(
         yield batch, *pad(values, device)
 
 
-def map_batches(
+def map_batches[Row](
     function: Callable[[Tensor, Tensor], Iterable[Row]],
     clips: Sequence[Waveform],
     device: torch.device | None = None,

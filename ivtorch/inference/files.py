@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,6 @@ from ivtorch.models.extractor import Extractor
 from ivtorch.models.streaming import Recordings
 from ivtorch.runtime.errors import InputError, require
 
-Model = TypeVar("Model", Detector, Extractor)
-Result = TypeVar("Result")
 Threshold = float | Mapping[str, float] | None
 """For all labels, or for those that are named."""
 OnError = Callable[[InputError], object] | None
@@ -167,7 +165,7 @@ def _ivectors(extractor: Extractor, recordings: Recordings) -> Iterator[Tensor |
     return recording_ivectors(extractor, recordings)
 
 
-def _each(
+def _each[Model: (Detector, Extractor), Result](
     process: Callable[[Model, Recordings], Iterator[Result | InputError]],
     model: Model,
     entries: list[Entry],

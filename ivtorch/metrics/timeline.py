@@ -72,7 +72,7 @@ class Timeline:
         }
         merits = {name: 2 * hits / (ours + theirs) for name, (hits, ours, theirs) in counts.items()}
         false = _columns([x[some].sum()] for x, some in zip(self.false, kept, strict=True))[0]
-        touched = _columns([(covered(true, ours) > 0).sum()] for ours, true in sides)[0]
+        touched = _columns([int((covered(true, ours) > 0).sum())] for ours, true in sides)[0]
         errors = [
             torch.from_numpy(np.abs(ours[pairs.found] - true[pairs.true]))
             for (ours, true), pairs in zip(sides, overlaps, strict=True)

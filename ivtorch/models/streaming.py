@@ -2,17 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ivtorch.runtime.errors import InputError
 from ivtorch.runtime.threads import side_by_side, stop_if_abandoned
-
-Result = TypeVar("Result")
-Scored = TypeVar("Scored")
-Whole = TypeVar("Whole", covariant=True)
 
 Recordings = Iterable[Iterable[Tensor]]
 """Each in pieces, at the model's rate. How it is cut into them makes no difference."""
@@ -29,7 +25,7 @@ class Span(NamedTuple):
     """Whether it is all of its recording."""
 
 
-class Scanner(Protocol[Scored, Whole]):
+class Scanner[Scored, Whole](Protocol):
     """Scores a recording in spans, which may overlap, and puts their results together."""
 
     sample_rate: int
@@ -60,7 +56,7 @@ class _Batch(NamedTuple):
     """Those that have no span in a later batch."""
 
 
-def scan_with(
+def scan_with[Result](
     scanner: Scanner[Any, Result], recordings: Recordings, model: nn.Module | None = None
 ) -> Iterator[Result | InputError]:
     """For each recording, its result or the error that reading it raised.
@@ -92,7 +88,7 @@ def _batches(scanner: Scanner, recordings: Recordings) -> Iterator[_Batch]:
     yield batch
 
 
-def raising(results: Iterable[Result | InputError]) -> Iterator[Result]:
+def raising[Result](results: Iterable[Result | InputError]) -> Iterator[Result]:
     for result in results:
         if isinstance(result, InputError):
             raise result

@@ -5,14 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from ivtorch.runtime.errors import InputError, require
-
-Config = TypeVar("Config")
 
 _SHIPPED = Path(__file__).parents[1] / "configs"
 _OBJECT_OPTION = re.compile(
@@ -62,7 +60,7 @@ class Parser(ArgumentParser):
         except (ArgumentError, TypeError, ValueError) as error:
             raise InputError(str(error)) from None
 
-    def make(self, kind: type[Config], parsed: Namespace) -> Config:
+    def make[Config](self, kind: type[Config], parsed: Namespace) -> Config:
         """One of the dataclasses that were added."""
         try:
             values: Any = self.instantiate(parsed)
@@ -104,7 +102,7 @@ def config_file(name: str | Path) -> str:
     return str(shipped[str(name)] if str(name) in shipped and not Path(name).is_file() else name)
 
 
-def parse_config(
+def parse_config[Config](
     kind: type[Config],
     arguments: Sequence[str],
     description: str | None = None,

@@ -2,13 +2,11 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
 from ivtorch.runtime import ranks
-
-Item = TypeVar("Item")
 
 
 def bar(description: str, total: int | None = None, items: Iterable[Any] | None = None) -> tqdm:
@@ -18,7 +16,9 @@ def bar(description: str, total: int | None = None, items: Iterable[Any] | None 
     return tqdm(items, description, total, False, delay=delay, mininterval=interval, disable=hidden)
 
 
-def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
+def track[Item](
+    items: Iterable[Item], description: str, total: int | None = None
+) -> Iterable[Item]:
     return bar(description, total, items)
 
 

@@ -9,14 +9,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import lru_cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
 
 PATIENCE = timedelta(hours=12)
 """A rank may wait this long for the others, while one of them fits a baseline, say."""
@@ -57,7 +53,7 @@ def alone() -> Iterator[None]:
         _alone.reset(token)
 
 
-def first_only(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
+def first_only[**Arguments](function: Callable[Arguments, None]) -> Callable[Arguments, None]:
     """A decorator for what prints or writes."""
 
     @wraps(function)
@@ -68,11 +64,11 @@ def first_only(function: Callable[Arguments, None]) -> Callable[Arguments, None]
     return guarded
 
 
-def share(items: Sequence[Item]) -> list[Item]:
+def share[Item](items: Sequence[Item]) -> list[Item]:
     return list(items[rank() :: count()])
 
 
-def gather(value: Item) -> list[Item]:
+def gather[Item](value: Item) -> list[Item]:
     """Every rank's value. Tensors in it belong on the CPU, and never touch a GPU."""
     values: list[Any] = [value] * count()
     if together():
@@ -93,7 +89,7 @@ def _cpu_group(world: Any) -> Any:
     return distributed.new_group(backend="gloo", timeout=PATIENCE)
 
 
-def in_shares(
+def in_shares[Item, Result](
     function: Callable[[list[Item]], Result], items: Sequence[Item]
 ) -> tuple[list[Result], Tensor]:
     """The result for each rank's share that is not empty, and where each item lies among them."""
@@ -104,13 +100,13 @@ def in_shares(
     return [result for some in gather(results) for result in some], places
 
 
-def shared_rows(function: Callable[[list[Item]], Tensor], items: Sequence[Item]) -> Tensor:
+def shared_rows[Item](function: Callable[[list[Item]], Tensor], items: Sequence[Item]) -> Tensor:
     """`function(items)`, a row an item, on the CPU."""
     parts, places = in_shares(lambda mine: function(mine).cpu(), items)
     return torch.cat(parts)[places]
 
 
-def shared_list(
+def shared_list[Item, Result](
     function: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item]
 ) -> list[Result]:
     """`function(items)`, an element an item."""
@@ -119,11 +115,13 @@ def shared_list(
     return [results[place] for place in places.tolist()]
 
 
-def shared_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def shared_map[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item]
+) -> list[Result]:
     return shared_list(lambda mine: list(map(function, mine)), items)
 
 
-def from_first(compute: Callable[[], Result]) -> Result:
+def from_first[Result](compute: Callable[[], Result]) -> Result:
     """Computed once, and known to all."""
     return shared_map(lambda _: compute(), [None])[0]
 

@@ -12,13 +12,9 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from itertools import chain, islice
-from typing import TypeVar
 
 import torch
 from torch import nn
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # Each worker holds a batch, and all share one interpreter. Further cores help inside operations.
 _MOST_WORKERS = 16
@@ -55,7 +51,7 @@ def _is_stateless(module: nn.Module) -> bool:
     return own or type(module) in _LAYERS or (type(module) is nn.Dropout and not module.training)
 
 
-def side_by_side(
+def side_by_side[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], model: nn.Module | None
 ) -> Iterator[Result]:
     """`map`, on as many threads as can share the model that the work runs. With none, on this one.

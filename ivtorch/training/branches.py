@@ -1,7 +1,7 @@
 """Parts of a batch side by side on the CPU, in the backward pass too."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +9,11 @@ from torch.autograd.function import once_differentiable
 
 from ivtorch.runtime.threads import side_by_side, workers_for
 
-Item = TypeVar("Item")
-
 # With fewer clips in a part, the interpreter takes longer than the arithmetic.
 _LEAST_CLIPS = 4
 
 
-def in_branches(
+def in_branches[Item](
     function: Callable[[Sequence[Item]], Tensor], clips: Sequence[Item], module: nn.Module
 ) -> Tensor:
     """`function(clips)`, which has a row for each clip and depends on the module's parameters."""
