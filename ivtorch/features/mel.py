@@ -1,10 +1,8 @@
 """The log-mel spectrogram that the other features start from."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise, starmap
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_exporting
@@ -16,8 +14,8 @@ from ivtorch.runtime.errors import require
 
 # The level of digital silence, 120 dB below full scale.
 _SILENCE = 1e-12
-# With fewer bands in a product, its set-up outweighs the zeros that are left out.
-_GROUP_BANDS = 32
+# The width of a product's kernel on a CPU. Other narrow products run at half its rate or less.
+_GROUP_BANDS = 16
 
 
 class LogMel(nn.Module):
@@ -68,6 +66,7 @@ class LogMel(nn.Module):
         filters = melscale_fbanks(self.fft_size // 2 + 1, min_hz, max_hz, bands, sample_rate)
         window = torch.hann_window(size)
         self.register_buffer("window", window / window.norm(), persistent=False)
+        filters = nn.functional.pad(filters, (0, -bands % _GROUP_BANDS))
         # One row each for a bin's real and imaginary part, so the product also adds their squares.
         self.register_buffer("filters", filters.repeat_interleave(2, 0), persistent=False)
         self._groups = _groups(self.filters)
@@ -108,22 +107,16 @@ class LogMel(nn.Module):
                 windowed = reused[: len(frames), : frames.shape[1]]
                 torch.mul(frames, self.window, out=windowed[..., : len(self.window)])
             spectrum = torch.view_as_real(torch.fft.rfft(windowed, self.fft_size))
-            spectrum = spectrum.flatten(2).flatten(0, 1)
-            if len(self._groups) == 1:
-                yield product(spectrum.square_(), self.filters)
-            else:
-                powers = [
-                    product(spectrum[:, x].square(), self.filters[x, y]) for x, y in self._groups
-                ]
-                yield torch.cat(powers, 1)
+            squares = spectrum.flatten(2).flatten(0, 1).square_()
+            powers = [product(squares[:, x], self.filters[x, y]) for x, y in self._groups]
+            yield torch.cat(powers, 1)[:, : self.bands]
 
 
 def _groups(filters: Tensor) -> list[tuple[slice, slice]]:
     """The rows and columns of blocks outside which the filters are zero."""
-    bands = filters.shape[1]
-    edges = np.linspace(0, bands, max(1, bands // _GROUP_BANDS) + 1).astype(int).tolist()
     groups = []
-    for columns in starmap(slice, pairwise(edges)):
+    for first in range(0, filters.shape[1], _GROUP_BANDS):
+        columns = slice(first, first + _GROUP_BANDS)
         rows = filters[:, columns].any(1).nonzero().flatten().tolist() or [0]
         groups.append((slice(rows[0], rows[-1] + 1), columns))
     return groups

@@ -49,9 +49,10 @@ class Patches(MelFeatures):
         require(0 < band_terms <= height <= self.mel.bands, "need band_terms ≤ height ≤ bands")
         require(0 < time_terms <= self.width, f"time_terms must be 1 to {self.width} (frames)")
         require(band_step > 0 and self.time_step > 0, "a step must be at least a band or a hop")
-        along_time = create_dct(time_terms, self.width, "ortho").contiguous()
-        along_bands = create_dct(band_terms, height, "ortho").contiguous()
-        basis = torch.kron(along_time, along_bands)
+        along_time = create_dct(time_terms, self.width, "ortho")
+        along_bands = create_dct(band_terms, height, "ortho")
+        terms = torch.einsum("ti,bj->ijtb", along_time, along_bands).flatten(0, 1)
+        basis = _flattened(terms).T.contiguous()
         basis[:, 0] = 0
         positions = torch.zeros((self.mel.bands - height) // band_step + 1, basis.shape[1])
         positions[:, 0] = torch.arange(len(positions))
@@ -65,6 +66,11 @@ class Patches(MelFeatures):
             spectrogram = hold_edges(spectrogram, lengths, 0, missing)
         patches = spectrogram.unfold(1, self.width, self.time_step)
         patches = patches.unfold(2, self.height, self.band_step)
-        features = product(patches.flatten(3), self.basis) + self.positions
+        features = product(_flattened(patches), self.basis) + self.positions
         steps = (lengths - self.width).clamp(min=0) // self.time_step + 1
         return features.flatten(1, 2), steps * len(self.positions)
+
+
+def _flattened(patches: Tensor) -> Tensor:
+    """`(..., frames, bands)` as rows, with the longer side innermost, which copies faster."""
+    return (patches.mT if patches.shape[-2] > patches.shape[-1] else patches).flatten(-2)

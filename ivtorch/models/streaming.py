@@ -103,13 +103,27 @@ def _spans(scanner: Scanner, pieces: Iterable[Tensor], recording: _Recording) ->
             pending.append(piece.cpu())
             recording.samples, held = recording.samples + len(piece), held + len(piece)
             while recording.samples > scanner.whole and held >= scanner.size + scanner.stride:
-                joined = torch.cat(pending) if pending[1:] else pending[0]
-                yield Span(joined[: scanner.size], False)
-                pending, held = [joined[scanner.stride :]], held - scanner.stride
+                yield Span(_joined(_split(pending, scanner.size)[0]), False)
+                pending, held = _split(pending, scanner.stride)[1], held - scanner.stride
     except InputError as error:
         recording.error = error
         return
     if held:
-        yield Span(torch.cat(pending) if pending[1:] else pending[0], held == recording.samples)
+        yield Span(_joined(pending), held == recording.samples)
     else:
         recording.error = InputError("the recording holds no samples")
+
+
+def _split(pieces: list[Tensor], place: int) -> tuple[list[Tensor], list[Tensor]]:
+    """The pieces before and after a place that lies inside them. Nothing is copied."""
+    number = 0
+    while place > len(pieces[number]):
+        place, number = place - len(pieces[number]), number + 1
+    return [*pieces[:number], pieces[number][:place]], [
+        pieces[number][place:],
+        *pieces[number + 1 :],
+    ]
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return torch.cat(pieces) if pieces[1:] else pieces[0]
