@@ -119,10 +119,8 @@ def _split(pieces: list[Tensor], place: int) -> tuple[list[Tensor], list[Tensor]
     number = 0
     while place > len(pieces[number]):
         place, number = place - len(pieces[number]), number + 1
-    return [*pieces[:number], pieces[number][:place]], [
-        pieces[number][place:],
-        *pieces[number + 1 :],
-    ]
+    cut = pieces[number]
+    return [*pieces[:number], cut[:place]], [cut[place:], *pieces[number + 1 :]]
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:
