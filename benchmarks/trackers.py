@@ -170,9 +170,10 @@ def fit_yamnet(training: TrackerTraining) -> None:
         targets.append(block_targets(events, network.labels, len(blocks), network.block)[::6] > 0.5)
     centre, spread = torch.cat(vectors).mean(0).numpy(), torch.cat(vectors).std().item()
     inputs, trials = (torch.cat(vectors).numpy() - centre) / spread, []
-    for cost in 0.001, 0.01, 0.1:
+    for penalty in 1000, 100, 10:
         fits = [
-            LogisticRegression(C=cost, max_iter=1000).fit(inputs, y) for y in torch.cat(targets).T
+            LogisticRegression(alpha=penalty, max_iter=1000).fit(inputs, y)
+            for y in torch.cat(targets).T
         ]
         weight = np.concatenate([x.coef_ for x in fits]) / spread
         bias = np.concatenate([x.intercept_ for x in fits]) - weight @ centre

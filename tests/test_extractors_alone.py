@@ -65,7 +65,7 @@ def test_one_long_recording_is_sampled(tmp_path, capsys):
 
 def test_the_transformer_works_in_a_pipeline(files):
     transformer = ivtorch.IVectorTransformer(tiny_config(), rank=6)
-    pipeline = make_pipeline(transformer, LogisticRegression(C=100))
+    pipeline = make_pipeline(transformer, LogisticRegression(alpha=0.01))
     labels = [file.parent.name for file in files]
     assert cross_val_score(pipeline, files, labels, cv=2, error_score="raise").mean() > 0.8
     assert not hasattr(transformer, "extractor_")

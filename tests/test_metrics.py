@@ -24,7 +24,7 @@ def test_f1_matches_scikit_learn_and_keeps_missed_and_invented_classes_in_the_me
     scores[:, 0], targets[:, 1] = -1, False
     found = in_batches(F1(4), scores, targets)
     precision, recall, f1, _ = reference.precision_recall_fscore_support(
-        targets, scores > 0, zero_division=0
+        targets, scores > 0, average=None, zero_division=0
     )
     expected = {
         "precision": precision,
